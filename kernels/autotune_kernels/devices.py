@@ -1,0 +1,42 @@
+"""The GPU behind a torch device."""
+
+import functools
+
+import torch
+import triton
+
+from autotune_kernels.gpu import INTERPRETER, RESERVED_SHARED_BYTES, Gpu, slug
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+"""Read once, as `@triton.jit` does: the kernels of this process are either all interpreted or all compiled."""
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    """What would run our kernels on tensors of this device, if anything can."""
+    if INTERPRETING:
+        return INTERPRETER if device.type == "cpu" else None
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    gpu = describe_card(device.index)
+    return gpu if gpu.supported else None
+
+
+def attached() -> list[Gpu]:
+    """The visible NVIDIA cards, in the order of their device indices."""
+    return [] if torch.version.hip else [describe_card(index) for index in range(torch.cuda.device_count())]
+
+
+def describe_card(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    return Gpu(
+        name=slug(card.name),
+        capability=card.major * 10 + card.minor,
+        sms=card.multi_processor_count,
+        shared_bytes=card.shared_memory_per_multiprocessor - RESERVED_SHARED_BYTES,
+        l2_bytes=card.L2_cache_size,
+        memory_bytes=card.total_memory,
+        # The memory clock is in kHz, and data moves on both of its edges.
+        bandwidth_gbps=round(2 * card.memory_clock_rate * card.memory_bus_width / 8e6),
+        clock_mhz=card.clock_rate // 1000,
+    )

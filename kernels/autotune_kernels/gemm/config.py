@@ -1,0 +1,109 @@
+"""The knobs of the GEMM families, and the rules that prune all of their spaces."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gpu import Gpu
+
+Choices = Mapping[str, Sequence[int]]
+"""The values that a family allows each knob."""
+
+DEFAULT_GROUP = 8
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    family: str
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    group_m: int = DEFAULT_GROUP
+    """Tile order: tiles are walked in bands of this many rows."""
+    split_k: int = 1
+    """Programs that share one tile's sum over K."""
+    per_sm: int = 1
+    """Programs on each SM, in a persistent kernel."""
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name != "family"}
+
+    def tiles(self, problem: GemmProblem) -> int:
+        return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
+
+    def steps(self, problem: GemmProblem) -> int:
+        """Iterations of one program's loop over K."""
+        return cdiv(problem.k, self.block_k * self.split_k)
+
+    def stage_bytes(self, problem: GemmProblem) -> int:
+        return (self.block_m + self.block_n) * self.block_k * problem.itemsize
+
+    @property
+    def accumulators(self) -> int:
+        """fp32 registers that each thread gives to the tile."""
+        return self.block_m * self.block_n // (32 * self.warps)
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def is_legal(problem: GemmProblem, config: GemmConfig, gpu: Gpu, choices: Choices) -> bool:
+    """The limits that hold in every family."""
+    return (
+        all(value in choices[knob] for knob, value in config.knobs.items())
+        and config.stages * config.stage_bytes(problem) <= gpu.shared_bytes
+        # A thread has 255 registers, and needs some for addresses and operands.
+        and config.accumulators <= 128
+        # The grid's first axis, and our tile numbers, are 32-bit.
+        and config.tiles(problem) * config.split_k < 2**31 - 2**16
+    )
+
+
+def tilings(family: str, problem: GemmProblem, gpu: Gpu, choices: Choices) -> Iterator[GemmConfig]:
+    """The tile shapes, pipelines and tile orders that stand a chance. A family adds its own knobs to these."""
+    sizes = {"block_m": problem.m, "block_n": problem.n, "block_k": problem.k}
+    blocks = [_blocks(choices[knob], size, gpu) for knob, size in sizes.items()]
+    # The interpreter has neither warps nor a pipeline.
+    warps, stages = ((4,), (3,)) if gpu.interpreted else (choices["warps"], choices["stages"])
+    for knobs in itertools.product(*blocks, warps, stages):
+        config = GemmConfig(family, *knobs)
+        if gpu.interpreted or _is_promising(problem, config, gpu):
+            # Order matters only when the tiles take several waves and several bands.
+            ordered = config.tiles(problem) > gpu.sms and problem.m > DEFAULT_GROUP * config.block_m
+            for group in choices["group_m"] if ordered else (DEFAULT_GROUP,):
+                yield replace(config, group_m=group)
+
+
+def _blocks(values: Sequence[int], size: int, gpu: Gpu) -> list[int]:
+    """A block that is half padding or more does nothing that the next smaller one would not."""
+    blocks = [value for value in values if value == values[0] or value < 2 * size]
+    # The interpreter takes as long for a small block as for a large one, so many small ones would take minutes.
+    return [block for block in blocks if block <= 64][-2:] if gpu.interpreted else blocks
+
+
+def _is_promising(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
+    area, stage_bytes = config.block_m * config.block_n, config.stage_bytes(problem)
+    row_bytes = config.block_k * problem.itemsize
+    crowded = config.tiles(problem) > 2 * gpu.sms
+    if problem.precision == "ieee":
+        # The FMA units' loop is unrolled in full: past this it spills, and takes many seconds to compile.
+        if config.accumulators * config.block_k > 2048:
+            return False
+    elif row_bytes < 128 and area < 128 * 64 and problem.k > config.block_k:
+        return False  # Rows shorter than a cache line pay only where large tiles need the shared memory.
+    return not (
+        row_bytes > 512
+        # Eight warps would have too little each.
+        or (config.warps == 8 and area < 128 * 64)
+        # Two stages hide little, so they are for when three do not fit. Stages beyond the loop's length stay empty.
+        or (config.stages == 2 and 3 * stage_bytes <= gpu.shared_bytes)
+        or config.stages > max(3, config.steps(problem))
+        # Once there are tiles to spare, a narrow one only reads the other operand more often.
+        or (crowded and config.block_m < min(64, problem.m))
+        or (crowded and config.block_n < min(64, problem.n) and problem.m > 64)
+    )

@@ -1,0 +1,70 @@
+"""The op `gemm`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from autotune_kernels.dtypes import ITEMSIZE
+from autotune_kernels.gemm import model
+from autotune_kernels.gemm.config import GemmConfig
+from autotune_kernels.gemm.pointer import POINTER
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.tma import TMA
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import Harness, Op
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_SIZE = 2**30
+"""Rows, columns and tiles are numbered in 32 bits, with room for a tile's overhang. Offsets are 64-bit."""
+
+
+class Gemm(Op[GemmProblem, GemmConfig]):
+    name = "gemm"
+    families = {family.name: family for family in (POINTER, TMA)}  # noqa: RUF012
+
+    def problem(self, fields: Mapping[str, Any]) -> GemmProblem:
+        try:
+            problem = GemmProblem(**fields)
+        except TypeError as error:
+            raise ValueError(f"not a GEMM problem: {fields}") from error
+        sizes = problem.m, problem.n, problem.k, problem.batch, problem.align_a, problem.align_b
+        if not _are_counts(*sizes) or str(problem.dtype) not in ITEMSIZE or len(str(problem.layout)) != 2:
+            raise ValueError(f"not a GEMM problem: {fields}")
+        return problem
+
+    def config(self, family: str, knobs: Mapping[str, Any]) -> GemmConfig:
+        try:
+            config = GemmConfig(family, **knobs)
+        except TypeError as error:
+            raise ValueError(f"not a GEMM config: {knobs}") from error
+        if not _are_counts(*config.knobs.values()):
+            raise ValueError(f"not a GEMM config: {knobs}")
+        return config
+
+    def harness(self, problem: GemmProblem, device: torch.device) -> Harness:
+        from autotune_kernels.gemm.harness import GemmHarness  # Imports torch.
+
+        return GemmHarness(problem, device)
+
+    def uncovered(self, problem: GemmProblem, gpu: Gpu) -> str | None:
+        if gpu.interpreted and problem.dtype == "bf16":
+            return "Triton's interpreter computes bf16 wrongly"
+        if max(problem.m, problem.n, problem.k, problem.batch) > MAX_SIZE:
+            return "the kernels take sizes up to 2^30"
+        return None
+
+    def cost(self, problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
+        return model.cost(problem, config, gpu)
+
+    def features(self, problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> list[float]:
+        return model.features(problem, config, gpu)
+
+
+def _are_counts(*values: object) -> bool:
+    return all(type(value) is int and 0 < value <= 2**31 for value in values)
+
+
+GEMM = Gemm()

@@ -1,0 +1,70 @@
+"""From `torch.matmul`'s arguments, of any rank and strides, to one batched product."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autotune_kernels.dtypes import TORCH_NAMES, VECTOR_BYTES, vector_width
+from autotune_kernels.gemm.problem import GemmProblem, Placement, Strides
+
+DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_NAMES.items()}
+
+
+class NotAProductError(Exception):
+    """These arguments are PyTorch's to compute, or to refuse."""
+
+
+@dataclass(frozen=True)
+class Product:
+    problem: GemmProblem
+    shape: tuple[int, ...]
+    """The result's."""
+    copies: tuple[tuple[int, ...] | None, tuple[int, ...] | None]
+    """For an operand whose batch has no single stride, the shape to expand it to and copy it densely in."""
+
+
+def pose(a: Tensor, b: Tensor, precision: str | None) -> Product:
+    if a.dtype != b.dtype or a.dtype not in DTYPE_NAMES:
+        raise NotAProductError(f"there is no kernel for {a.dtype} with {b.dtype}")
+    if 0 in (a.dim(), b.dim(), a.numel(), b.numel()):
+        raise NotAProductError("an operand is empty or has no dimensions")
+    # A vector is one row on the left and one column on the right.
+    (*a_batch, m, k), a_strides = (a.shape, a.stride()) if a.dim() > 1 else ((1, *a.shape), (0, *a.stride()))
+    (*b_batch, depth, n), b_strides = (b.shape, b.stride()) if b.dim() > 1 else ((*b.shape, 1), (*b.stride(), 0))
+    if k != depth or any(1 != x != y != 1 for x, y in zip(reversed(a_batch), reversed(b_batch), strict=False)):
+        raise NotAProductError("the shapes do not match")
+    rank = max(len(a_batch), len(b_batch))
+    a_batch, b_batch = ([1] * (rank - len(each)) + each for each in (a_batch, b_batch))
+    batch_shape = tuple(map(max, a_batch, b_batch))
+    shape = (*batch_shape, *[m] * (a.dim() > 1), *[n] * (b.dim() > 1))
+    dtype, batch = DTYPE_NAMES[a.dtype], math.prod(batch_shape)
+
+    def laid_out(
+        tensor: Tensor, sizes: list[int], strides: Sequence[int], rows: int, cols: int
+    ) -> tuple[Strides, int, tuple[int, ...] | None]:
+        *outer, row, col = (*[0] * (rank + 2 - len(strides)), *strides)
+        between = merged_stride(batch_shape, [step * (size > 1) for size, step in zip(sizes, outer, strict=True)])
+        if between is None:
+            return Strides(rows * cols, cols, 1), vector_width(dtype), (*batch_shape, rows, cols)
+        return Strides(between, row, col), 1 if tensor.data_ptr() % VECTOR_BYTES else vector_width(dtype), None
+
+    left, left_width, left_copy = laid_out(a, a_batch, a_strides, m, k)
+    right, right_width, right_copy = laid_out(b, b_batch, b_strides, k, n)
+    # One B for the whole batch, as in a linear layer: A's matrices are just more rows, if they line up.
+    if batch > 1 and right.batch == 0 and (row := merged_stride((batch, m), left[:2])) is not None:
+        batch, m, left = 1, batch * m, Strides(0, row, left.col)
+    placements = Placement.of(batch, m, k, left, left_width), Placement.of(batch, k, n, right, right_width)
+    return Product(GemmProblem.placed(m, n, k, batch, dtype, precision, *placements), shape, (left_copy, right_copy))
+
+
+def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The stride that walks these dimensions as if they were one, if there is one."""
+    dimensions = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    for (_, outer), (size, inner) in itertools.pairwise(dimensions):
+        if outer != size * inner:
+            return None
+    return dimensions[-1][1] if dimensions else 0

@@ -1,0 +1,70 @@
+"""What spaces and cost models need to know of a GPU."""
+
+import re
+from dataclasses import dataclass
+
+MIB, GIB = 2**20, 2**30
+RESERVED_SHARED_BYTES = 1024
+"""What the system takes from an SM's shared memory for each program on it."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A kind of card. The first three fields identify it."""
+
+    name: str
+    capability: int
+    sms: int
+    shared_bytes: int
+    """The most shared memory that one program may use."""
+    l2_bytes: int
+    memory_bytes: int
+    bandwidth_gbps: int
+    clock_mhz: int
+
+    @property
+    def interpreted(self) -> bool:
+        return self.name == INTERPRETER.name
+
+    @property
+    def supported(self) -> bool:
+        return self.capability >= 80 or self.interpreted
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90 or self.interpreted
+
+    @property
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch: a kernel may start up while the one before it drains."""
+        return self.capability >= 90
+
+    def room_for(self, shared_bytes: int) -> int:
+        """How many programs that use this much shared memory an SM can hold."""
+        return (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+
+    def matches(self, query: str) -> bool:
+        """Whether `query` spells consecutive words of the name: `rtx4090` finds an RTX 4090, `a100` no A1000."""
+        words, wanted = self.name.split("-"), slug(query).replace("-", "")
+        return any("".join(words[i:j]) == wanted for j in range(1, len(words) + 1) for i in range(j))
+
+
+def slug(product: str) -> str:
+    """'NVIDIA H100 80GB HBM3' as 'h100-80gb-hbm3'."""
+    return "-".join(word for word in re.findall(r"[a-z0-9]+", product.lower()) if word != "nvidia")
+
+
+INTERPRETER = Gpu("cpu-interpreter", 0, 4, 101_376, MIB, 4 * GIB, 100, 1000)
+"""Triton's interpreter. Its limits are those of no hardware: four SMs make tiny problems split and loop."""
+
+KNOWN_GPUS = {
+    "a10": Gpu("a10", 86, 72, 101_376, 6 * MIB, 24 * GIB, 600, 1695),
+    "a100": Gpu("a100-sxm4-80gb", 80, 108, 166_912, 40 * MIB, 80 * GIB, 2039, 1410),
+    "l4": Gpu("l4", 89, 58, 101_376, 48 * MIB, 24 * GIB, 300, 2040),
+    "l40s": Gpu("l40s", 89, 142, 101_376, 96 * MIB, 48 * GIB, 864, 2520),
+    "rtx4090": Gpu("geforce-rtx-4090", 89, 128, 101_376, 72 * MIB, 24 * GIB, 1008, 2520),
+    "h100": Gpu("h100-80gb-hbm3", 90, 132, 232_448, 50 * MIB, 80 * GIB, 3352, 1980),
+    "h200": Gpu("h200", 90, 132, 232_448, 60 * MIB, 140 * GIB, 4814, 1980),
+    "b200": Gpu("b200", 100, 148, 232_448, 126 * MIB, 180 * GIB, 7700, 1965),
+}
+"""Nominal figures, for planning and compiling on a machine without the card. An attached card is asked instead."""

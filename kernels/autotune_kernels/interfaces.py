@@ -1,0 +1,133 @@
+"""What the tuner and the dispatcher ask of an op. They know nothing else about it."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+
+from autotune_kernels.call import KernelCall
+from autotune_kernels.fingerprint import fingerprint
+from autotune_kernels.gpu import Gpu
+
+if TYPE_CHECKING:
+    from torch import Tensor, device
+
+
+class Problem(Protocol):
+    """One call's sizes and types, without its data. Frozen."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def bucket(self) -> str:
+        """Names the problems that share a winner. It is a key in users' databases: its spelling must not change."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The problem as JSON, which `Op.problem` reads back."""
+
+    @property
+    def ladder(self) -> dict[str, int]:
+        """The sizes that vary within the bucket, by name."""
+
+    @property
+    def footprint(self) -> int:
+        """Bytes of device memory that tuning needs."""
+
+    def resized(self, dimension: str, size: int) -> Self:
+        """The same problem with one of the `ladder` sizes changed."""
+
+
+class Config(Protocol):
+    """One point of a family's space. Frozen and hashable."""
+
+    @property
+    def family(self) -> str: ...
+
+    @property
+    def knobs(self) -> dict[str, int]: ...
+
+
+P = TypeVar("P", bound=Problem)
+C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True)
+class Family(Generic[P, C]):
+    """One kernel design."""
+
+    name: str
+    fits: Callable[[P, C, Gpu], bool]
+    """Whether the config is in the family's space, and legal for this problem on this GPU."""
+    space: Callable[[P, Gpu], list[C]]
+    """The configs that fit and stand a chance."""
+    call: Callable[[P, C, Gpu], KernelCall]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.call)
+
+
+class Harness(Protocol):
+    """The tensor side of one problem: what a config is checked and timed with."""
+
+    @property
+    def tolerance(self) -> float:
+        """An output element may be off by this share of its own magnitude plus the output's RMS."""
+
+    def inputs(self) -> tuple[Tensor, ...]:
+        """Fresh random inputs."""
+
+    def output(self) -> Tensor:
+        """An uninitialised output."""
+
+    def reference(self, *inputs: Tensor) -> Tensor:
+        """The right output, in a higher precision."""
+
+    def baseline(self, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        """What PyTorch would run."""
+
+
+class Op(ABC, Generic[P, C]):
+    """Something tunable. A kernel takes the op's inputs, then its output."""
+
+    name: str
+    families: Mapping[str, Family[P, C]]
+
+    @abstractmethod
+    def problem(self, fields: Mapping[str, Any]) -> P:
+        """Read a stored problem. Raises ValueError if it is none."""
+
+    @abstractmethod
+    def config(self, family: str, knobs: Mapping[str, Any]) -> C:
+        """Read a stored config. Raises ValueError if it is none."""
+
+    @abstractmethod
+    def harness(self, problem: P, device: device) -> Harness: ...
+
+    def uncovered(self, problem: P, gpu: Gpu) -> str | None:
+        """Why no family can run this problem here, if none can."""
+        return None
+
+    def cost(self, problem: P, config: C, gpu: Gpu) -> float:
+        """Estimated microseconds. Without a model of its own, an op's configs all look alike at first."""
+        return 1.0
+
+    def features(self, problem: P, config: C, gpu: Gpu) -> list[float]:
+        """Numbers that predict speed across problems and GPUs. Without any, a search learns from its own trials."""
+        return []
+
+    def space(self, problem: P, gpu: Gpu) -> list[C]:
+        return [config for family in self.families.values() for config in family.space(problem, gpu)]
+
+    def fits(self, problem: P, config: C, gpu: Gpu) -> bool:
+        return config.family in self.families and self.families[config.family].fits(problem, config, gpu)
+
+    def call(self, problem: P, config: C, gpu: Gpu) -> KernelCall:
+        return self.families[config.family].call(problem, config, gpu)
+
+
+AnyOp = Op[Any, Any]

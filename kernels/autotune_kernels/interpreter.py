@@ -1,0 +1,43 @@
+"""Launching on CPU tensors, through Triton's interpreter."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+
+from autotune_kernels import scratch
+from autotune_kernels.call import KernelCall
+
+_lock = threading.Lock()  # The interpreter patches triton.language while it runs.
+
+
+def interpreted_launch(call: KernelCall, device: torch.device) -> Callable[..., None]:
+    def launch(*tensors: torch.Tensor) -> None:
+        # The interpreter copies every argument back onto itself, which autograd must not take for a change.
+        operands = [operand.wrap(tensor.data) for operand, tensor in zip(call.operands, tensors, strict=True)]
+        workspace = scratch.allocate(call.scratch, device) if call.scratch else ()
+        with _lock, _mended_loops() if triton.__version__.startswith("3.6.") else contextlib.nullcontext():
+            call.kernel[(call.programs,)](*operands, *workspace, *call.scalars, **call.constants)
+
+    return launch
+
+
+@contextlib.contextmanager
+def _mended_loops() -> Iterator[None]:
+    """Triton 3.6 takes a loop's bound as `int()` of a one-element array, which NumPy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+    try:
+        yield
+    finally:
+        interpreter._patch_lang_tensor = original

@@ -1,0 +1,38 @@
+"""With a GPU the tests run compiled kernels on it. Without one they run the same kernels in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")  # Before Triton is imported.
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    import triton
+
+    return f"torch {torch.__version__}, Triton {triton.__version__}, TRITON_INTERPRET={os.environ['TRITON_INTERPRET']}"
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "tuning.db"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the user's database or another test's settings."""
+    from autotune import dispatch
+
+    for name in [name for name in os.environ if name.startswith("AUTOTUNE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    dispatch.configure(db=None, use=None, on_miss=None, precision=None)
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.fp32_precision = "ieee"

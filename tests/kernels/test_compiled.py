@@ -1,0 +1,111 @@
+"""What the interpreter hides shows in the code compiled for a named GPU. None of this needs one."""
+
+import contextlib
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from autotune.tuning.process import Process, ProcessError
+from autotune_kernels.gemm.config import GemmConfig
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import ROOT, compiling, problem
+
+A100, H100, L4 = KNOWN_GPUS["a100"], KNOWN_GPUS["h100"], KNOWN_GPUS["l4"]
+POINTER, TMA = GemmConfig("pointer", 64, 64, 64, 4, 3), GemmConfig("tma", 128, 128, 64, 4, 4)
+NO_GPU = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def calling(process, function):
+    def call(*args):
+        process.send(function, *args)
+        return process.receive()
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    with contextlib.closing(Process(NO_GPU)) as process:
+        yield calling(process, compiling.compiled)
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source = ROOT / "tests/support/fake_libcuda.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True)
+    paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
+    with contextlib.closing(Process(NO_GPU | paths)) as process:
+        yield calling(process, compiling.launches)
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=lambda gpu: gpu.name)
+def test_fp32_uses_tensor_cores_only_when_tf32_is_allowed(compiled, gpu):
+    config = replace(POINTER, block_k=32)
+    assert "mma" not in compiled(problem(dtype="fp32", precision="ieee"), config, gpu).ptx.split(".section")[0]
+    assert re.search(r"mma\S*\.tf32", compiled(problem(dtype="fp32", precision="tf32"), config, gpu).ptx)
+
+
+def test_sm80_code_is_pipelined_and_has_nothing_of_hopper(compiled):
+    kernel = compiled(problem(512, 512, 512, "bf16"), replace(POINTER, split_k=2), A100)
+    assert ".target sm_80" in kernel.ptx
+    assert re.search(r"mma\.sync\S*\.f32\.bf16\.bf16\.f32", kernel.ptx)
+    assert re.search(r"LDGSTS\S*\.128", kernel.sass)
+    assert "griddepcontrol" not in kernel.ptx
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT"])
+def test_sizes_that_are_multiples_of_8_but_not_16_get_full_width_accesses(compiled, layout):
+    sass = compiled(problem(200, 200, 200, layout=layout), POINTER, H100).sass
+    assert set(re.findall(r"\b(?:LDG|LDGSTS|STG)\.[\w.]+", sass)) == {"LDGSTS.E.BYPASS.128", "STG.E.128"}
+
+
+def test_odd_sizes_promise_no_alignment(compiled):
+    sass = compiled(problem(129, 65, 63, layout="TN"), POINTER, H100).sass
+    assert set(re.findall(r"\b(?:LDG|LDGSTS|STG)\.[\w.]+", sass)) == {"LDG.E.U16", "STG.E.U16"}
+
+
+@pytest.mark.parametrize("config", [POINTER, TMA], ids=lambda config: config.family)
+def test_hopper_waits_for_its_inputs_first_and_keeps_wgmma_in_flight(compiled, config):
+    kernel = compiled(problem(1024, 1024, 1024, "bf16", "NT"), config, H100)
+    assert kernel.ptx.index("griddepcontrol.wait") < re.search(r"cp\.async|ld\.global", kernel.ptx).start()
+    assert kernel.sass.count("WARPGROUP.DEPBAR") < kernel.sass.count("HGMMA")
+    assert "DEPBAR.LE gsb0, 0x1" in kernel.sass
+    assert "STACK:0" in kernel.sass
+    assert ("UTMALDG" in kernel.sass) == (config is TMA)
+
+
+@pytest.mark.parametrize(("layout", "tokens"), [("NT", "m"), ("TN", "k")])
+def test_a_new_token_count_compiles_nothing(compiled, layout, tokens):
+    problems = [problem(layout=layout).resized(tokens, size) for size in (49, 64)]
+    assert len({compiled(each, POINTER, H100).hash for each in problems}) == 1
+
+
+def test_a_config_that_overflows_shared_memory_is_never_tried(compiled):
+    large, config = problem(4096, 4096, 4096), GemmConfig("pointer", 128, 256, 64, 8, 4)
+    assert config in GEMM.space(large, H100)
+    assert config not in GEMM.space(large, L4)
+    assert not GEMM.fits(large, config, L4)
+    with pytest.raises(ProcessError, match="shared memory"):
+        compiled(large, config, L4)
+
+
+@pytest.mark.parametrize("name", ["a100", "l4", "h100", "b200"])
+def test_each_family_s_favourite_compiles_within_the_card_s_limits(compiled, name):
+    gpu, large = KNOWN_GPUS[name], problem(4096, 4096, 4096, "bf16", "NT")
+    for family in GEMM.families.values():
+        if configs := family.space(large, gpu):
+            favourite = min(configs, key=lambda config: GEMM.cost(large, config, gpu))
+            assert 0 < compiled(large, favourite, gpu).shared <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize("config", [POINTER, replace(POINTER, split_k=3), TMA], ids=["pointer", "split", "tma"])
+def test_a_bound_launch_sends_the_driver_what_triton_would(launches, config):
+    first, second, again = launches(problem(200, 136, 512, layout="NT", batch=2), config, H100)
+    assert first[0] != second[0]
+    assert first == again
+    for theirs, ours in (first, second):
+        assert ours == theirs

@@ -1,0 +1,129 @@
+"""Buckets, spaces, GPUs' names and fingerprints."""
+
+import importlib.util
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.workloads.presets import default_workload
+from autotune_kernels.fingerprint import fingerprint
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.operands import pose
+from autotune_kernels.gemm.problem import LAYOUTS
+from autotune_kernels.gpu import KNOWN_GPUS, slug
+from autotune_kernels.ladder import rung_of
+from support import problem
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.float16)
+
+
+def test_the_ladder_has_two_rungs_an_octave_and_no_gaps():
+    rungs = sorted({rung_of(size) for size in range(1, 129)})
+    assert [rung.high for rung in rungs] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+    assert all(upper.low == lower.high + 1 for lower, upper in itertools.pairwise(rungs))
+
+
+@pytest.mark.parametrize(
+    ("of", "bucket"),
+    [
+        (problem(15, 4096, 1024, "bf16", "NT"), "bf16 NT m=13..16 n=4096 k=1024"),
+        (problem(768, 3072, 1000, "bf16", "TN"), "bf16 TN m=768 n=3072 k=769..1024"),
+        (problem(1, 64, 64, "fp32", batch=5), "fp32 ieee NN m=1 n=64 k=64 batch=5..6"),
+        (problem(2, 64, 64, "fp32", precision="tf32"), "fp32 tf32 NN m=2 n=64 k=64"),
+        (problem(2, 30522, 63), "fp16 NN m=2 n=30522 k=63 align=1,2"),
+    ],
+)
+def test_the_spelling_of_buckets_which_users_have_stored(of, bucket):
+    assert of.bucket == bucket
+
+
+@given(st.tuples(*[st.sampled_from([1, 2, 7, 12, 64])] * 3), st.sampled_from(LAYOUTS), st.sampled_from([1, 3]))
+def test_a_swept_shape_and_a_call_of_that_shape_meet_in_one_bucket(sizes, layout, batch):
+    m, n, k = sizes
+    a = empty(batch, m, k) if layout[0] == "N" else empty(batch, k, m).mT
+    b = empty(batch, k, n) if layout[1] == "N" else empty(batch, n, k).mT
+    swept = problem(m, n, k, layout=layout, batch=batch)
+    assert pose(a, b, None).problem == swept
+    assert pose(*GEMM.harness(swept, torch.device("cpu")).inputs(), None).problem == swept
+
+
+def test_views_that_allow_narrower_loads_have_buckets_of_their_own():
+    views = [empty(64, 64), empty(4097)[1:].view(64, 64), empty(64, 68)[:, :64], empty(64, 128)[:, ::2]]
+    problems = [pose(view, empty(64, 64), None).problem for view in views]
+    assert [(each.layout, each.align_a) for each in problems] == [("NN", 8), ("NN", 1), ("NN", 4), ("SN", 1)]
+    for each in problems:  # And tuning builds tensors of the same kind.
+        assert pose(*GEMM.harness(GEMM.problem(each.fields), torch.device("cpu")).inputs(), None).problem == each
+
+
+def test_a_linear_layer_s_batch_counts_as_tokens():
+    weight = empty(32, 64).T
+    assert pose(empty(4, 5, 64), weight, None).problem == problem(20, 32, 64, layout="NT")
+    assert pose(empty(4, 5, 64)[:, -1:], weight, None).problem == problem(4, 32, 64, layout="NT")
+    assert pose(empty(4, 5, 64)[:, :2], weight, None).problem == problem(2, 32, 64, layout="NT", batch=4)
+
+
+@pytest.mark.parametrize("name", KNOWN_GPUS)
+def test_every_card_has_configs_for_every_kind_of_problem(name):
+    gpu = KNOWN_GPUS[name]
+    awkward = [problem(*sizes, dtype) for sizes in itertools.product((1, 9000), repeat=3) for dtype in ("fp16", "fp32")]
+    for each in awkward + [task.problem for task in default_workload()[::12]]:
+        configs = GEMM.space(each, gpu)
+        assert len(set(configs)) == len(configs) > 0
+        assert gpu.capability >= 90 or {config.family for config in configs} == {"pointer"}
+
+
+@pytest.mark.parametrize(
+    ("product", "query", "matches"),
+    [
+        ("NVIDIA GeForce RTX 4090", "rtx4090", True),
+        ("NVIDIA A100-SXM4-80GB", "A100 sxm4", True),
+        ("NVIDIA H100 80GB HBM3", "NVIDIA H100 80GB HBM3", True),
+        ("NVIDIA RTX A1000", "a100", False),
+        ("NVIDIA A100-SXM4-80GB", "a10", False),
+        ("NVIDIA A100-SXM4-80GB", "a100 80gb", False),
+        ("NVIDIA L40S", "l4", False),
+        ("NVIDIA L4", "", False),
+    ],
+)
+def test_gpu_names_match_by_whole_words(product, query, matches):
+    assert replace(KNOWN_GPUS["l4"], name=slug(product)).matches(query) is matches
+
+
+SOURCE = """
+import triton
+
+@triton.jit
+def helper(x):
+    return x + 1
+
+@triton.jit
+def kernel(x):
+    return helper(x), "#1"
+
+def call():
+    return kernel
+"""
+
+
+def fingerprint_of(source, folder):
+    path = folder / f"module{len(list(folder.iterdir()))}.py"
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return fingerprint(module.call)
+
+
+def test_a_fingerprint_follows_the_code_and_nothing_else(tmp_path):
+    original = fingerprint_of(SOURCE, tmp_path)
+    assert original == "a89e7dd7ddc5"  # On every Python and Triton.
+    commented = SOURCE.replace("    return x + 1", '    """Adds."""\n\n    # Why.\n    return x + 1  # How.')
+    assert fingerprint_of("\n\nUNRELATED = 1\n" + commented, tmp_path) == original
+    for old, new in [("x + 1", "x + 2"), ("#1", "#2"), ("return kernel", "return kernel, 1")]:
+        assert fingerprint_of(SOURCE.replace(old, new), tmp_path) != original

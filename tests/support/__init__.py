@@ -1,0 +1,112 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import astuple
+from pathlib import Path
+
+import pytest
+import torch
+
+from autotune.tuning.targets import Target
+from autotune.validity import TRITON
+from autotune_kernels.devices import INTERPRETING, gpu_of
+from autotune_kernels.gemm.config import GemmConfig
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.ladder import rung_of
+from tuning_db import GpuRecord, Store, Winner
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() and not INTERPRETING else "cpu")
+GPU = gpu_of(DEVICE)
+TARGET = Target(GPU, DEVICE.index)
+ROOT = Path(__file__).parents[2]
+SMALL = GemmConfig("pointer", 32, 32, 32, 4, 3)
+
+needs_gpu = pytest.mark.skipif(INTERPRETING, reason="needs a GPU")
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests a machine without a GPU")
+
+# Of an element's error, as a share of its magnitude plus the result's RMS: the dtype's rounding, with some room.
+TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1e-2, torch.float32: 2e-5, "tf32": 1e-2}
+
+
+def randn(*shape, dtype=torch.float16, **options):
+    return torch.randn(shape, dtype=dtype, device=DEVICE, **options)
+
+
+def ones(*shape, dtype=torch.float16):
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def assert_near(result, expected, kind=None):
+    tolerance, expected = TOLERANCE[kind or result.dtype], expected.detach().double()
+    floor = tolerance * float(expected.square().mean().sqrt()) if expected.numel() else 0
+    torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=floor)
+
+
+def assert_product(result, a, b, kind=None):
+    assert result.dtype == a.dtype
+    assert_near(result, a.double() @ b.double(), kind)
+
+
+def problem(m=64, n=64, k=64, dtype="fp16", layout="NN", **more):
+    return GemmProblem.dense(m, n, k, dtype=dtype, layout=layout, **more)
+
+
+def winner(of=None, config=SMALL, gpu=GPU, **changes):
+    """A made-up row that says the config is twice as fast as PyTorch throughout its bucket."""
+    of = of or problem()
+    row = {
+        "gpu": GpuRecord(*astuple(gpu)),
+        "op": "gemm",
+        "bucket": of.bucket,
+        "problem": of.fields,
+        "family": config.family,
+        "config": config.knobs,
+        "fingerprint": GEMM.families[config.family].fingerprint,
+        "triton": TRITON,
+        "sweep_id": None,
+        "time_us": 10.0,
+        "spread": 0.005,
+        "host_us": 8.0,
+        "torch_us": 20.0,
+        "torch_spread": 0.005,
+        "torch_host_us": 12.0,
+        "torch": "2.11.0",
+        "noisy": False,
+        "serves": {name: list(rung_of(size)) for name, size in of.ladder.items()},
+        "finalists": [],
+    }
+    return Winner(**row | changes)
+
+
+def store_winners(path, *winners):
+    with Store(path, writable=True) as store:
+        for each in winners:
+            store.crown(each)
+
+
+def python(*args, **environment):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def processes_marked(marker):
+    """Live processes that have this text in their environment, which all descendants inherit."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [int(path.parent.name)] * (marker.encode() in path.read_bytes())
+        except OSError:
+            continue
+    return [pid for pid in found if pid != os.getpid()]

@@ -1,0 +1,50 @@
+/* Enough of the CUDA driver for Triton to load and launch a kernel. A launch is written down instead of run. */
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct { unsigned grid[3], block[3], shared; void *stream; int *attributes; unsigned count; } Config;
+
+static unsigned char sizes[256];
+static char record[8192];
+
+void expect(const char *parameter_sizes) { strcpy((char *)sizes, parameter_sizes); }
+const char *last_launch(void) { static char copy[8192]; strcpy(copy, record); record[0] = 0; return copy; }
+
+int cuLaunchKernelEx(const Config *config, void *function, unsigned char **parameters, void **extra) {
+  char *at = record + sprintf(record, "%p grid %u,%u,%u block %u shared %u attributes %u:%d", function, config->grid[0],
+                              config->grid[1], config->grid[2], config->block[0], config->shared, config->count,
+                              config->count ? config->attributes[0] : 0);
+  for (int i = 0; sizes[i]; i++) {
+    *at++ = ' ';
+    for (int j = 0; j < sizes[i]; j++) at += sprintf(at, "%02x", parameters[i][j]);
+  }
+  return 0;
+}
+
+int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, void *address, const uint64_t *shape,
+                           const uint64_t *strides, const unsigned *block, const unsigned *steps, int interleave,
+                           int swizzle, int promotion, int fill) {
+  memset(map, 0, 128);
+  map[0] = (uint64_t)address, map[2] = type << 8 | swizzle << 4 | fill;
+  for (unsigned i = 0; i < rank; i++) map[3 + i] = shape[i], map[7 + i] = block[i], map[11 + i] = i ? strides[i - 1] : 0;
+  return 0;
+}
+
+int cuPointerGetAttribute(uint64_t *out, int attribute, uint64_t address) { *out = address; return 0; }
+int cuPointerGetAttributes(unsigned count, int *attributes, void **out, uint64_t address) {
+  for (unsigned i = 0; i < count; i++)
+    if (attributes[i] == 3) *(uint64_t *)out[i] = address; else if (attributes[i] == 2) *(int *)out[i] = 2;
+  return 0;
+}
+int cuModuleGetFunction(uintptr_t *out, void *module, const char *name) { static uintptr_t next; *out = ++next; return 0; }
+int cuModuleLoadData(uintptr_t *out, const void *image) { *out = 1; return 0; }
+int cuCtxGetCurrent(uintptr_t *out) { *out = 1; return 0; }
+int cuDeviceGetAttribute(int *out, int attribute, int device) { *out = 232448; return 0; }
+int cuFuncGetAttribute(int *out, int attribute, void *function) { *out = attribute ? 0 : 1024; return 0; }
+int cuDriverGetVersion(int *out) { *out = 13020; return 0; }
+int cuDeviceGet(int *out, int ordinal) { *out = ordinal; return 0; }
+int cuCtxGetDevice(int *out) { *out = 0; return 0; }
+int cuFuncSetAttribute(void) { return 0; }
+int cuFuncSetCacheConfig(void) { return 0; }
+int cuModuleUnload(void) { return 0; }

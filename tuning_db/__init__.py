@@ -1,0 +1,7 @@
+"""What is known: GPUs, trials and winners, in one SQLite file. Internal to `autotune`; the schema is public."""
+
+from tuning_db.connection import DatabaseError, MissingDatabaseError
+from tuning_db.records import Finalist, GpuRecord, Status, Trial, Winner
+from tuning_db.store import Store
+
+__all__ = ["DatabaseError", "Finalist", "GpuRecord", "MissingDatabaseError", "Status", "Store", "Trial", "Winner"]

@@ -1,0 +1,90 @@
+"""The rows of the database."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, TypedDict
+
+MIN_GAIN = 0.01
+"""A smaller lead over PyTorch does not repeat from one run to the next, however steady the play-off was."""
+
+
+class GpuRecord(NamedTuple):
+    """The first three fields identify a GPU. The rest let its trials teach a search on another."""
+
+    name: str
+    capability: int
+    sms: int
+    shared_bytes: int
+    l2_bytes: int
+    memory_bytes: int
+    bandwidth_gbps: int
+    clock_mhz: int
+
+
+class Status(StrEnum):
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What was run, and where."""
+
+    gpu: GpuRecord
+    op: str
+    bucket: str
+    problem: dict[str, Any]
+    family: str
+    config: dict[str, Any]
+    fingerprint: str
+    triton: str
+    sweep_id: int | None
+
+
+@dataclass(frozen=True)
+class Trial(Measurement):
+    status: Status
+    time_us: float | None
+    reason: str | None
+
+
+class Finalist(TypedDict):
+    family: str
+    config: dict[str, Any]
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Winner(Measurement):
+    """A bucket's best config. PyTorch's figures are from the same play-off, and None under the interpreter."""
+
+    time_us: float
+    spread: float
+    """The samples' robust standard deviation, as a share of their median."""
+    host_us: float | None
+    torch_us: float | None
+    torch_spread: float | None
+    torch_host_us: float | None
+    torch: str
+    noisy: bool
+    serves: dict[str, list[int]]
+    """For each size that varies within the bucket, the range in which the config was seen to beat PyTorch."""
+    finalists: list[Finalist]
+
+    @property
+    def gain(self) -> float | None:
+        return None if self.torch_us is None else self.torch_us / self.time_us
+
+    @property
+    def beats_torch(self) -> bool:
+        """On the device, and by more than the noise."""
+        return self.gain is None or self.gain > 1 + max(MIN_GAIN, math.hypot(self.spread, self.torch_spread or 0))
+
+    @property
+    def beats_torch_eagerly(self) -> bool:
+        """Outside a graph too, where a call takes as long as the slower of the host and the device."""
+        return self.beats_torch and (self.host_us or 0) <= max(self.torch_us or 0, self.torch_host_us or 0)

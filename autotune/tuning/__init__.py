@@ -1,0 +1,1 @@
+"""Running a search: compiling, checking and timing configs in other processes, and storing what comes of it."""

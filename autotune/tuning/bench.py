@@ -1,0 +1,122 @@
+"""Checking and timing configs. This runs in the worker process, which holds one problem's tensors at a time."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autotune.tuning import timing
+from autotune.tuning.child import Outcome
+from autotune.tuning.process import describe
+from autotune_kernels import launch, scratch
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp, Config, Problem
+from tuning_db import Status
+
+SAMPLE_US = 1500
+
+
+class WrongResultError(Exception):
+    pass
+
+
+class Bench:
+    def __init__(self, op: AnyOp, problem: Problem, gpu: Gpu, device: torch.device, timer: timing.GraphTimer) -> None:
+        self.op, self.problem, self._gpu, self._device, self._timer = op, problem, gpu, device, timer
+        self._harness = harness = op.harness(problem, device)
+        sets = [harness.inputs()] if gpu.interpreted else timing.input_sets(harness.inputs, gpu.l2_bytes)
+        self._inputs, self._output = sets[0], harness.output()
+        self._expected = harness.reference(*self._inputs)
+        rms = torch.linalg.vector_norm(self._expected) / math.sqrt(self._expected.numel())
+        self._allowed = self._expected.abs().add_(rms).mul_(harness.tolerance)
+        self._error = torch.empty_like(self._expected)
+        self._baseline = functools.partial(harness.baseline, out=self._output)
+        self._calls = sets if gpu.interpreted else timer.calls_for(self._baseline, sets)
+
+    def trial(self, config: Config) -> Outcome:
+        try:
+            kernel = self._bind(config)
+        except Exception as error:
+            return Outcome(Status.COMPILE_ERROR, reason=describe(error))
+        try:
+            runner = self._checked(kernel)
+        except WrongResultError as error:
+            return Outcome(Status.WRONG, reason=str(error))
+        # A graph that has been filled out with repeats is short, and can afford more samples.
+        [samples] = self._sample([runner], rounds=3 if len(self._calls) > 2 else 1, sample_us=0)
+        time_us = statistics.median(samples)
+        if not 0 < time_us < math.inf:
+            return Outcome(Status.CRASHED, reason=f"its time came out as {time_us}")
+        return Outcome(Status.OK, time_us)
+
+    def race(self, configs: Sequence[Config], rounds: int) -> tuple[list[list[float]], list[float] | None]:
+        """Each config's samples, and PyTorch's unless this is the interpreter. Raises if a result is wrong."""
+        runners = [self._checked(self._bind(config)) for config in configs]
+        if self._gpu.interpreted:
+            return self._sample(runners, rounds, SAMPLE_US), None
+        *ours, theirs = self._sample([*runners, self._baseline], rounds, SAMPLE_US)
+        return ours, theirs
+
+    def host_times(self, config: Config, time_us: float) -> tuple[float, float]:
+        """Of an eager call with its output's allocation: the config's, then PyTorch's."""
+        kernel, output = self._bind(config), self._harness.output
+        runners: list[timing.Runner] = [lambda *inputs: kernel(*inputs, output()), self._harness.baseline]
+        calls = max(1, min(30, round(SAMPLE_US / time_us)))
+        ours, theirs = timing.host_us(runners, self._inputs, calls, rounds=5)
+        return min(ours), min(theirs)  # The compilers are using the other cores.
+
+    def _bind(self, config: Config) -> launch.Launch:
+        return launch.bind(self.op.call(self.problem, config, self._gpu), self._device)
+
+    def _checked(self, kernel: launch.Launch) -> timing.Runner:
+        """Compare every element. One that the kernel leaves unwritten is NaN, which no comparison passes."""
+        output = self._output.fill_(math.nan)
+        kernel(*self._inputs, output)
+        excess = torch.sub(output, self._expected, out=self._error).abs_().sub_(self._allowed)
+        if not excess.max() <= 0:
+            wrong, unwritten = output.numel() - int((excess <= 0).sum()), int(output.isnan().sum())
+            raise WrongResultError(f"{wrong} of {output.numel()} elements are wrong; {unwritten} are NaN or unwritten")
+        return lambda *inputs: kernel(*inputs, output)
+
+    def _sample(self, runners: Sequence[timing.Runner], rounds: int, sample_us: float) -> list[list[float]]:
+        if not self._gpu.interpreted:
+            return self._timer.race(runners, self._calls, rounds, sample_us)
+        turns = [[timing.wall_us(runner, self._inputs) for runner in runners] for _ in range(rounds)]
+        return [list(samples) for samples in zip(*turns, strict=True)]
+
+
+_timer = timing.GraphTimer()
+_bench: Bench | None = None
+
+
+def set_up(index: int | None) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if index is not None:
+        torch.cuda.set_device(index)
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def load(op: AnyOp, problem: Problem, gpu: Gpu, index: int | None) -> bool:
+    """Make this the problem at hand. False if it does not fit in memory."""
+    global _bench
+    if _bench is None or (_bench.op.name, _bench.problem) != (op.name, problem):
+        _bench = None  # Frees the last problem's tensors first.
+        try:
+            _bench = Bench(op, problem, gpu, torch.device("cpu" if index is None else f"cuda:{index}"), _timer)
+        except torch.OutOfMemoryError:
+            return False
+    return True
+
+
+def run(method: Callable[..., Any], *args: Any) -> Any:
+    """Call a method of the loaded `Bench`."""
+    global _bench
+    result = method(_bench, *args)
+    if isinstance(result, Outcome) and result.status is Status.WRONG:
+        _bench = None  # A wrong kernel may have written anywhere, and the next must not be blamed for it.
+        scratch.discard_workspaces()
+    return result

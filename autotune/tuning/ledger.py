@@ -1,0 +1,116 @@
+"""One sweep's reads and writes, in configs and problems and not in rows."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from autotune.search.surrogate import Observation
+from autotune.tuning.child import Outcome
+from autotune.tuning.playoff import Verdict
+from autotune.validity import TRITON, defect, staleness
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp, Config, Problem
+from tuning_db import Finalist, GpuRecord, Status, Store, Trial, Winner
+
+HISTORY = 30_000
+"""The newest trials that a search learns from."""
+
+
+class Ledger:
+    def __init__(self, store: Store, gpu: Gpu) -> None:
+        self._store, self._gpu, self._record = store, gpu, GpuRecord(*astuple(gpu))
+        self._sweep_id: int | None = None
+        self._since = 0
+
+    def begin(self, request: str, sampler: str, retune: bool) -> None:
+        """Start a sweep, or take up the same one where it was stopped. A retune counts only what it has done itself."""
+        self._sweep_id = self._store.begin_sweep(self._record, request, sampler)
+        self._since = self._sweep_id if retune else 0
+
+    def finish(self) -> None:
+        if self._sweep_id is not None:
+            self._store.finish_sweep(self._sweep_id)
+
+    def winner(self, op: AnyOp, problem: Problem) -> Winner | None:
+        """The one that a call would use."""
+        return next((each for each in self._winners(op, problem) if not defect(each, op, self._gpu)), None)
+
+    def settled(self, op: AnyOp, problem: Problem) -> Winner | None:
+        """The winner, if it leaves this sweep nothing to do."""
+        winner = self.winner(op, problem)
+        return winner if winner and (winner.sweep_id or 0) >= self._since else None
+
+    def old_finalists(self, op: AnyOp, problem: Problem) -> list[Config]:
+        """Those of the newest stale winner that can still run, the fastest first."""
+        stale = next((each for each in self._winners(op, problem) if staleness(each, op)), None)
+        configs = []
+        for entry in [vars(stale), *stale.finalists] if stale else []:
+            with contextlib.suppress(KeyError, TypeError, ValueError):  # Another version's knobs.
+                configs.append(op.config(entry["family"], entry["config"]))
+        return [config for config in dict.fromkeys(configs) if op.fits(problem, config, self._gpu)]
+
+    def earlier_trials(self, op: AnyOp, problem: Problem) -> dict[Config, Outcome]:
+        """What need not be tried again."""
+        outcomes = {}
+        for trial in self._store.trials_of(self._record, op.name, problem.bucket):
+            if trial.problem == problem.fields and (trial.sweep_id or 0) >= self._since and not staleness(trial, op):
+                with contextlib.suppress(ValueError):
+                    config = op.config(trial.family, trial.config)
+                    outcomes[config] = Outcome(Status(trial.status), trial.time_us, trial.reason)
+        return {config: outcome for config, outcome in outcomes.items() if op.fits(problem, config, self._gpu)}
+
+    def history(self, op: AnyOp) -> Iterator[Observation]:
+        """Timed trials from every GPU, the oldest first. Stale ones still know which tiles suit which shapes."""
+        for trial in reversed(self._store.timed_trials(op.name, HISTORY)):
+            gpu = Gpu(*trial.gpu)
+            if trial.time_us and gpu.interpreted == self._gpu.interpreted:
+                with contextlib.suppress(ValueError):
+                    config = op.config(trial.family, trial.config)
+                    yield Observation(gpu, op.problem(trial.problem), config, trial.time_us)
+
+    def add_trials(self, op: AnyOp, problem: Problem, outcomes: Mapping[Config, Outcome]) -> None:
+        if outcomes:
+            self._store.add_trials(
+                Trial(**self._subject(op, problem, config), **outcome._asdict()) for config, outcome in outcomes.items()
+            )
+
+    def crown(self, op: AnyOp, problem: Problem, verdict: Verdict) -> Winner:
+        standings, theirs = verdict.standings, verdict.standings.torch
+        winner = Winner(
+            **self._subject(op, problem, standings.config),
+            time_us=standings.best.time_us,
+            spread=standings.best.spread,
+            host_us=verdict.host_us,
+            torch_us=theirs.time_us if theirs else None,
+            torch_spread=theirs.spread if theirs else None,
+            torch_host_us=verdict.torch_host_us,
+            torch=str(torch.__version__),
+            noisy=standings.noisy and not self._gpu.interpreted,
+            serves=verdict.serves,
+            finalists=[
+                Finalist(family=config.family, config=config.knobs, time_us=timing.time_us)
+                for config, timing in standings.ranking.items()
+                if timing.time_us < float("inf")
+            ],
+        )
+        self._store.crown(winner, deposed=[each for each in self._winners(op, problem) if not staleness(each, op)])
+        return winner
+
+    def _winners(self, op: AnyOp, problem: Problem) -> Iterable[Winner]:
+        return self._store.winners_of(self._record, op.name, problem.bucket)
+
+    def _subject(self, op: AnyOp, problem: Problem, config: Config) -> dict[str, Any]:
+        return {
+            "gpu": self._record,
+            "op": op.name,
+            "bucket": problem.bucket,
+            "problem": problem.fields,
+            "family": config.family,
+            "config": config.knobs,
+            "fingerprint": op.families[config.family].fingerprint,
+            "triton": TRITON,
+            "sweep_id": self._sweep_id,
+        }

@@ -1,0 +1,103 @@
+"""Clocks: device time from CUDA-graph replays, and host time."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Inputs = tuple[torch.Tensor, ...]
+Runner = Callable[..., Any]
+"""Takes one set of inputs."""
+
+L2_OVERFLOW = 2.5
+MAX_CALLS = 256
+"""In a graph, and so also the most sets of inputs."""
+GRAPH_US = 500
+"""A graph runs at least this long, so that the gap between two replays is lost in it."""
+
+
+def input_sets(make: Callable[[], Inputs], l2_bytes: int) -> list[Inputs]:
+    """Enough sets that each has left L2 before its turn comes again, as a model's weights have."""
+    first = make()
+    size = sum(tensor.nbytes for tensor in first)
+    count = min(MAX_CALLS, max(2, math.ceil(L2_OVERFLOW * l2_bytes / size)))
+    return [first, *(make() for _ in range(count - 1))]
+
+
+class GraphTimer:
+    """Times runners on the current stream, which must not be the default one."""
+
+    def __init__(self) -> None:
+        # The graphs share a memory pool, or each would cost a cudaMalloc. A pool lives as long as one of its graphs.
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def calls_for(self, runner: Runner, sets: Sequence[Inputs]) -> list[Inputs]:
+        """The sets, repeated until they make a graph that is long enough."""
+        runner(*sets[0])
+        [[call_us]] = self.race([runner], sets, rounds=1, sample_us=0)
+        return list(sets) * max(1, min(MAX_CALLS // len(sets), math.ceil(GRAPH_US / (call_us * len(sets)))))
+
+    def race(
+        self, runners: Sequence[Runner], calls: Sequence[Inputs], rounds: int, sample_us: float
+    ) -> list[list[float]]:
+        """Microseconds a call, sampled for each runner in turn, so that clocks and heat treat all alike.
+
+        Each runner must have run once already: nothing may be set up during capture.
+        """
+        graphs = [self._capture(runner, calls) for runner in runners]
+        replays = [max(1, round(sample_us / _elapsed_us(_sample(graph, 1)))) if sample_us else 1 for graph in graphs]
+        events: list[list[Any]] = [[] for _ in graphs]
+        for turn, offset in itertools.product(range(rounds), range(len(graphs))):
+            # Reversed on odd turns: a kernel that draws more power slows the one that follows it.
+            index = (turn + (-offset if turn % 2 else offset)) % len(graphs)
+            events[index].append(_sample(graphs[index], replays[index]))
+        return [
+            [_elapsed_us(pair) / (count * len(calls)) for pair in pairs]
+            for pairs, count in zip(events, replays, strict=True)
+        ]
+
+    def _capture(self, runner: Runner, calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=self._first.pool() if self._first else None)  # torch.cuda.graph() empties the cache.
+        for inputs in calls:
+            runner(*inputs)
+        graph.capture_end()
+        self._first = self._first or graph
+        return graph
+
+
+def _sample(graph: torch.cuda.CUDAGraph, replays: int) -> tuple[Any, Any]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # Keeps the device busy while the host queues the timed replays.
+    start.record()
+    for _ in range(replays):
+        graph.replay()
+    end.record()
+    return start, end
+
+
+def _elapsed_us(events: tuple[Any, Any]) -> float:
+    start, end = events
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
+def wall_us(runner: Runner, inputs: Inputs, calls: int = 1) -> float:
+    """Host time a call. Nothing waits for the device."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        runner(*inputs)
+    return (time.perf_counter() - start) / calls * 1e6
+
+
+def host_us(runners: Sequence[Runner], inputs: Inputs, calls: int, rounds: int) -> list[list[float]]:
+    """Host time a call, sampled in turn. Each sample starts with an empty queue, which `calls` must not fill."""
+    samples: list[list[float]] = [[] for _ in runners]
+    for _ in range(rounds):
+        for runner, own in zip(runners, samples, strict=True):
+            torch.cuda.synchronize()
+            own.append(wall_us(runner, inputs, calls))
+    return samples

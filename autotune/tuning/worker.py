@@ -1,0 +1,58 @@
+"""The sweep's handle on the process that has the GPU."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from autotune.tuning import bench
+from autotune.tuning.bench import Bench
+from autotune.tuning.child import START_TIMEOUT, Child, ChildError, Outcome
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp, Config, Problem
+
+T = TypeVar("T")
+
+SLOW_RUN = 30
+"""How many times its estimated cost a run may take before it counts as hung."""
+
+
+class UntunableError(Exception):
+    """The problem itself cannot be run, whatever the config."""
+
+
+class Worker:
+    def __init__(self, gpu: Gpu, index: int | None, timeout: float) -> None:
+        self.gpu, self._index, self._timeout = gpu, index, timeout
+        environment = {"TRITON_INTERPRET": str(int(gpu.interpreted)), "OMP_NUM_THREADS": "1"}
+        self._child = Child(environment, functools.partial(bench.set_up, index)).start()
+        self.turn = asyncio.Lock()
+        """Hold this for a run of calls on one problem: changing problems costs new tensors and a new reference."""
+
+    async def trial(self, op: AnyOp, problem: Problem, config: Config) -> Outcome:
+        try:
+            return await self._run(op, problem, [config], Bench.trial, config)
+        except ChildError as error:
+            return error.outcome
+
+    async def race(
+        self, op: AnyOp, problem: Problem, configs: Sequence[Config], rounds: int
+    ) -> tuple[list[list[float]], list[float] | None]:
+        return await self._run(op, problem, [*configs] * rounds, Bench.race, configs, rounds)
+
+    async def host_times(self, op: AnyOp, problem: Problem, config: Config, time_us: float) -> tuple[float, float]:
+        return await self._run(op, problem, [config], Bench.host_times, config, time_us)
+
+    def close(self) -> None:
+        self._child.close()
+
+    async def _run(self, op: AnyOp, problem: Problem, runs: list[Config], method: Callable[..., T], *args: Any) -> T:
+        try:
+            loaded = await self._child.call(bench.load, op, problem, self.gpu, self._index, timeout=START_TIMEOUT)
+        except ChildError as error:
+            raise UntunableError(f"its inputs and reference could not be made: {error}") from None
+        if not loaded:
+            raise UntunableError(f"it needs about {problem.footprint / 2**30:.1f} GiB, more than the card has free")
+        timeout = self._timeout + SLOW_RUN * sum(op.cost(problem, config, self.gpu) for config in runs) / 1e6
+        result: T = await self._child.call(bench.run, method, *args, timeout=timeout)
+        return result

@@ -1,0 +1,37 @@
+"""Whether a stored row can be used: it may be from another version, or from a stranger."""
+
+import triton
+
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp
+from autotune_kernels.ops import OPS
+from tuning_db import Trial, Winner
+
+TRITON = ".".join(triton.__version__.split(".")[:2])
+
+
+def staleness(record: Trial | Winner, op: AnyOp) -> str | None:
+    """Why this says nothing of the kernel that would run now. None if it does."""
+    if record.triton != TRITON:
+        return f"it was tuned with Triton {record.triton}, and this is Triton {TRITON}"
+    family = op.families.get(record.family)
+    if family is None or family.fingerprint != record.fingerprint:
+        return f"the {record.family} kernel has changed since it was tuned"
+    return None
+
+
+def is_stale(winner: Winner) -> bool | None:
+    """None for an op that is not built in, whose kernels we cannot see."""
+    return staleness(winner, OPS[winner.op]) is not None if winner.op in OPS else None
+
+
+def defect(winner: Winner, op: AnyOp, gpu: Gpu) -> str | None:
+    """Why a winner must not reach the compiler. None if it may."""
+    if reason := staleness(winner, op):
+        return reason
+    try:
+        config, problem = op.config(winner.family, winner.config), op.problem(winner.problem)
+        bounds = [int(low) <= int(high) for low, high in (winner.serves[name] for name in problem.ladder)]
+    except (KeyError, TypeError, ValueError):
+        return "its row is malformed"
+    return None if all(bounds) and op.fits(problem, config, gpu) else "its config is outside the kernel's space"

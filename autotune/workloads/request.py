@@ -1,0 +1,37 @@
+"""From a command line's files, shapes and defaults to one task for each bucket."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from autotune.errors import UsageError
+from autotune.workloads import presets, values
+from autotune.workloads.table import read_table
+from autotune.workloads.task import Task, bucketed
+from autotune_kernels.gemm.op import GEMM
+
+
+def gather(
+    files: Sequence[Path],
+    shapes: Sequence[str],
+    dtype: str | None,
+    layout: str | None,
+    interpreted: bool,
+    note: Callable[[str], object],
+) -> list[Task]:
+    """`note` hears of everything that was assumed or left out."""
+    element = values.dtype(dtype if dtype is not None else "fp16" if interpreted else "bf16")
+    order = None if layout is None else values.layout(layout)
+    if not files and not shapes:
+        if interpreted:
+            note("tuning a tiny workload, since the default one would take the interpreter days")
+        preset = presets.tiny_workload if interpreted else presets.default_workload
+        return bucketed(preset(element if dtype else None, order))
+    tasks = [Task(GEMM, values.shape(shape, element, order or "NN")) for shape in shapes]
+    assumed = [f"--dtype {element.name}"] * (dtype is None) + ["--layout NN"] * (layout is None)
+    if shapes and assumed:
+        note(f"assumed {' '.join(assumed)}" + (" (F.linear is NT)" if layout is None else ""))
+    for path in files:
+        tasks += read_table(path, element, order or "NT", note)
+    if not tasks:
+        raise UsageError("the workload has no row that can be tuned")
+    return bucketed(tasks)

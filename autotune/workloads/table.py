@@ -1,0 +1,122 @@
+"""A CSV workload: a row for each product, under a header that names m, n and k."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from autotune.errors import UsageError
+from autotune.workloads import values
+from autotune.workloads.task import Task
+from autotune.workloads.values import Dtype
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import PRECISIONS, GemmProblem
+
+MAX_BYTES = 16 * 2**20
+HEADER_LINES = 50
+"""How far down the header may be, below titles and comments."""
+
+_COLUMNS = {"group", "m", "n", "k", "batch", "dtype", "layout", "bias", "activation", "gated", "precision", "count"}
+_ALIASES = {"b": "batch"}
+_EPILOGUES = ("bias", "activation", "gated")
+_NO = {"", "0", "0.0", "false", "no", "none"}
+_LATER_PRECISIONS = ("tf32x3", "precise")
+
+
+def read_table(path: Path, dtype: Dtype, layout: str, note: Callable[[str], object]) -> list[Task]:
+    """`dtype` and `layout` are for the rows that name none."""
+    return [task for _, task in grouped_tasks(path, dtype, layout, note)]
+
+
+def grouped_tasks(path: Path, dtype: Dtype, layout: str, note: Callable[[str], object]) -> list[tuple[str, Task]]:
+    """Each task with the label in its row's `group` column."""
+    tasks, assumed, left_out = [], Counter[str](), Counter[str]()
+    for line, row in _rows(path, note):
+        try:
+            tasks.append((row.get("group", ""), _task(row, dtype, layout)))
+        except values.UntunableValueError as error:
+            left_out[str(error)] += 1
+        except UsageError as error:
+            raise UsageError(f"{path}, line {line}: {error}") from None
+        else:
+            assumed.update(column for column in ("dtype", "layout") if not row.get(column))
+    for column, count in assumed.items():
+        value = layout if column == "layout" else dtype.precision or dtype.name
+        note(f"{path}: assumed {column} {value} for {_counted(count)}")
+    for reason, count in left_out.items():
+        note(f"{path}: left out {_counted(count)}: {reason}")
+    if not tasks and not left_out:
+        raise UsageError(f"{path} has a header but no rows")
+    return tasks
+
+
+def _counted(rows: int) -> str:
+    return f"{rows} row{'s' * (rows != 1)}"
+
+
+def _task(row: dict[str, str], dtype: Dtype, layout: str) -> Task:
+    m, n, k = (values.whole_number(row[name], name, least=0) for name in "mnk")
+    batch = values.whole_number(row.get("batch") or "1", "batch", least=0)
+    count = values.whole_number(row.get("count") or "1", "count", least=0, most=values.MAX_COUNT)
+    layout = values.layout(row.get("layout") or layout)
+    precision = row.get("precision", "").lower()
+    if precision and precision not in PRECISIONS:
+        kind = values.UntunableValueError if precision in _LATER_PRECISIONS else UsageError
+        raise kind(f"precision must be {' or '.join(PRECISIONS)}; got {precision[:40]!r}")
+    dtype = values.dtype(row["dtype"]) if row.get("dtype") else dtype
+    if any(row.get(column, "").lower() not in _NO for column in _EPILOGUES):
+        raise values.UntunableValueError("there is no kernel with a bias, an activation or a gate")
+    if 0 in (m, n, k, batch, count):
+        raise values.UntunableValueError("a size or count of 0 leaves nothing to run")
+    problem = GemmProblem.dense(
+        m, n, k, batch=batch, dtype=dtype.name, layout=layout, precision=precision or dtype.precision
+    )
+    return Task(GEMM, problem, count)
+
+
+def _rows(path: Path, note: Callable[[str], object]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row that is not blank or a comment, with its line number."""
+    lines = io.StringIO(_text(path), newline=None).readlines()
+    start, delimiter, names = _header(path, lines)
+    if repeated := [name for name, count in Counter(names).items() if count > 1 and name in _COLUMNS]:
+        raise UsageError(f"{path}, line {start + 1}: there is more than one column {repeated[0]}")
+    if unknown := [name for name in names if name and name not in _COLUMNS]:
+        note(f"{path}: ignored the columns {', '.join(unknown)}")
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for raw in reader:
+            line, cells = start + 1 + reader.line_num, [cell.strip() for cell in raw]
+            if not any(cells) or cells[0].startswith("#") or _names(cells) == names:
+                continue
+            if any(cells[len(names) :]):
+                raise UsageError(f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}")
+            yield line, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
+
+
+def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    for index, line in enumerate(lines[:HEADER_LINES]):
+        for delimiter in ",;\t|":
+            names = _names(next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
+            if {"m", "n", "k"} <= set(names):
+                return index, delimiter, names
+    raise UsageError(f"{path} has no header with the columns m, n and k in its first {HEADER_LINES} lines")
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [_ALIASES.get(name, name) for name in (cell.strip().lower() for cell in cells)]
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a workload")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start}); save it as CSV UTF-8") from None

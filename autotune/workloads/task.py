@@ -1,0 +1,25 @@
+"""Problems with their call counts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from autotune_kernels.interfaces import AnyOp, Problem
+
+
+@dataclass(frozen=True)
+class Task:
+    op: AnyOp
+    problem: Problem
+    count: int = 1
+
+
+def bucketed(tasks: Iterable[Task]) -> list[Task]:
+    """One task for each bucket, with all of its calls, at its most-called size. Of equals, the largest."""
+    buckets: defaultdict[tuple[AnyOp, str], Counter[Problem]] = defaultdict(Counter)
+    for task in tasks:
+        buckets[task.op, task.problem.bucket][task.problem] += task.count
+    return [
+        Task(op, max(calls.items(), key=lambda entry: (entry[1], entry[0].footprint))[0], calls.total())
+        for (op, _), calls in buckets.items()
+    ]

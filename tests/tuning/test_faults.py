@@ -1,0 +1,98 @@
+"""Bad configs, met by real worker processes."""
+
+import asyncio
+import uuid
+
+import pytest
+
+from autotune.tuning.compilers import Compilers
+from autotune.tuning.options import Options, Sampler
+from autotune.tuning.sweep import State, sweep
+from autotune.workloads.task import Task
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import GPU, TARGET, eventually, needs_gpu, problem, processes_marked
+from support.faults import DOUBLING, Fault, space, vector
+from tuning_db import Status, Store
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_process(monkeypatch):
+    marker = uuid.uuid4().hex
+    monkeypatch.setenv("TEST_MARKER", marker)
+    yield
+    eventually(lambda: not processes_marked(marker), seconds=10)
+
+
+def tune(db, *faults, **options):
+    with Store(db, writable=True) as store:
+        [result] = sweep([Task(DOUBLING, vector(*faults))], TARGET, store, Options(Sampler.EXHAUSTIVE, **options))
+        trials = store.trials_of(store.winners()[0].gpu, "doubling", vector(*faults).bucket) if result.winner else []
+    return result, {Fault(trial.config["fault"]): trial for trial in trials}
+
+
+def test_a_fast_wrong_config_never_wins(db):
+    result, trials = tune(db, Fault.NONE, Fault.WRITES_HALF, Fault.ONE_WRONG, Fault.SPOILS_INPUT)
+    assert result.winner.config["fault"] == Fault.NONE
+    assert trials[Fault.WRITES_HALF].reason == "128 of 256 elements are wrong; 128 are NaN or unwritten"
+    assert trials[Fault.ONE_WRONG].reason == "1 of 256 elements are wrong; 0 are NaN or unwritten"
+    assert (trials[Fault.SPOILS_INPUT].status, trials[Fault.SPOILS_INPUT].time_us) == (Status.WRONG, None)
+    assert len(result.winner.finalists) == 2  # Neither good config was blamed for the spoilt input.
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "reason"),
+    [
+        (Fault.ABORTS, Status.CRASHED, "Aborted"),
+        (Fault.ILLEGAL_ADDRESS, Status.CRASHED, "the process was killed" if GPU.interpreted else "CUDA error"),
+        (Fault.SPINS, Status.TIMEOUT, "no answer in 8 s"),
+        (Fault.ABORTS_IN_PLAYOFF, Status.CRASHED, "Aborted"),
+    ],
+)
+def test_a_config_that_takes_its_worker_down_is_recorded_and_the_search_goes_on(db, fault, status, reason):
+    result, trials = tune(db, Fault.NONE, fault, run_timeout=8)
+    assert trials[fault].status == status
+    assert reason in trials[fault].reason
+    assert [finalist["config"]["fault"] for finalist in result.winner.finalists] == [Fault.NONE] * 2
+
+
+def test_a_bucket_where_nothing_works_fails_with_the_reason(db):
+    result, _ = tune(db, Fault.WRITES_HALF, Fault.ONE_WRONG, trials=1)
+    assert (result.state, result.trials) == (State.FAILED, 2)
+    assert "elements are wrong" in result.note
+
+
+def test_a_compiler_that_hangs_fails_or_aborts_is_replaced():
+    of, gpu = vector(Fault.HANGS_COMPILER, Fault.DOES_NOT_COMPILE, Fault.ABORTS, Fault.NONE), KNOWN_GPUS["h100"]
+
+    async def compile_all():
+        compilers = Compilers(gpu, timeout=20)
+        try:
+            tasks = [compilers.compile(DOUBLING, of, config) for config in space(of, gpu)]
+            assert compilers.compile(DOUBLING, of, space(of, gpu)[0]) is tasks[0]
+            return await asyncio.gather(*tasks)
+        finally:
+            await compilers.close()
+
+    hung, refused, aborted, *good = asyncio.run(compile_all())
+    assert (hung.status, hung.reason) == (Status.TIMEOUT, "while compiling: no answer in 20 s")
+    assert (refused.status, aborted.status) == (Status.COMPILE_ERROR, Status.CRASHED)
+    assert "power of 2" in refused.reason
+    assert good == [None, None]
+
+
+def test_a_problem_too_large_for_the_card_is_skipped_with_a_note(db):
+    with Store(db, writable=True) as store:
+        [result] = sweep([Task(GEMM, problem(2**20, 2**20, 64))], TARGET, store, Options())
+    assert result.state is State.SKIPPED
+    assert "GiB" in result.note
+
+
+@needs_gpu
+def test_running_out_of_memory_skips_the_problem_and_no_other(db):
+    # Its footprint counts one input and one output, and so looks as if it would fit.
+    tasks = [Task(DOUBLING, vector(Fault.NONE, size=GPU.memory_bytes // 8)), Task(DOUBLING, vector(Fault.NONE))]
+    with Store(db, writable=True) as store:
+        large, small = sweep(tasks, TARGET, store, Options())
+    assert (large.state, small.state) == (State.SKIPPED, State.TUNED)
+    assert "more than the card has free" in large.note

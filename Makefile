@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+# For the private environment only. Any torch from 2.11 on will do: make test TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+DEMO := build/demo
+
+.PHONY: run test lint test-kernels wheel
+
+run: $(READY)
+	$(BIN)/autotune sweep $(if $(shell $(BIN)/python -c 'import torch; print("1" * torch.cuda.is_available())'),--shape 16x768x3072 --shape 1024x1024x1024 --layout NT --dtype fp16) --db $(DEMO)/tuning.db
+	$(BIN)/python examples/first_matmul.py $(DEMO)/tuning.db
+	$(BIN)/autotune report --db $(DEMO)/tuning.db -o reports/local
+
+test: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The kernel tests on another Triton, laid over the environment's own: make test-kernels TRITON=triton==3.6.0
+TRITON ?= triton
+test-kernels: $(READY)
+	rm -rf build/triton
+	$(BIN)/pip install --quiet --no-deps --no-compile --target build/triton '$(TRITON)'
+	PYTHONPATH=build/triton $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/kernels
+
+wheel: $(READY)
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@

@@ -1,0 +1,36 @@
+"""The `autotune` command. A command imports what it needs when it runs, so that help comes at once."""
+
+import signal
+import sys
+
+import typer
+
+from autotune.cli import inspect, sweep
+from autotune.cli.console import note
+from autotune.errors import UsageError
+
+app = typer.Typer(
+    help="Tune Triton kernels once per GPU, then run whichever is faster: the kernel or PyTorch.",
+    epilog="Example: autotune sweep && autotune show",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (sweep.sweep, inspect.show, inspect.explain, inspect.report):
+    app.command()(command)
+
+
+def main() -> None:
+    # SIGTERM ends a command as Ctrl-C does, and both do so even in a shell's background job, which ignores SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        app(prog_name="autotune")
+    except Exception as error:
+        from tuning_db import DatabaseError
+
+        if not isinstance(error, UsageError | DatabaseError):
+            raise
+        note(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,87 @@
+"""The commands that only read a database."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from autotune.cli import console
+from autotune.cli.arguments import Database, Dtype, GpuName, Layout
+from autotune.cli.console import note
+
+
+def show(
+    as_json: Annotated[bool, Option("--json", help="A list of objects, for programs.")] = False, db: Database = None
+) -> None:
+    """List the winners.
+
+    Example: autotune show --json
+    """
+    from autotune.reporting import rows
+
+    winners = rows.read_winners(db)
+    if as_json:
+        print(json.dumps([rows.record(winner) for winner in winners], indent=2))
+    else:
+        for gpu, own in itertools.groupby(winners, key=lambda winner: winner.gpu[:3]):
+            console.table(rows.heading(gpu[0]), rows.COLUMNS, map(rows.cells, own))
+    if not winners:
+        note("there are no winners yet; `autotune sweep` finds some")
+
+
+def explain(
+    shape: Annotated[str, Argument(metavar="MxNxK")],
+    dtype: Dtype = None,
+    layout: Layout = None,
+    gpu: GpuName = None,
+    db: Database = None,
+) -> None:
+    """Say what one matmul would run, and why.
+
+    Example: autotune explain 16x4096x4096 --layout NT
+    """
+    from autotune.reporting import rows
+    from autotune.routing.catalog import Catalog
+    from autotune.routing.policy import choose
+    from autotune.settings import Settings
+    from autotune.tuning.targets import find_targets
+    from autotune.workloads.request import gather
+    from autotune_kernels.gpu import Gpu
+
+    settings = Settings.resolve({"db": db})
+    stored = {Gpu(*each.gpu): None for each in rows.read_winners(db, missing_ok=db is None)}
+    named = [each for each in stored if gpu and each.matches(gpu)]
+    cards = named or [target.gpu for target in find_targets(gpu, must_run=False)]
+    [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note)
+    for card in cards:
+        answer = choose(task.op, task.problem, card, settings, Catalog(settings, warn=id)).explanation()
+        lines = {
+            "gpu": rows.heading(card.name),
+            "bucket": task.problem.bucket,
+            "source": answer.source,
+            "config": answer.config and " ".join(f"{knob}={value}" for knob, value in answer.config.items()),
+            "reason": answer.reason,
+        }
+        print("\n".join(f"{name:8}{console.printable(text)}" for name, text in lines.items() if text))
+
+
+def report(
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Gets a folder for each GPU.")] = Path(
+        "reports"
+    ),
+    db: Database = None,
+) -> None:
+    """Plot the gain over PyTorch by bucket.
+
+    Example: autotune report -o reports
+    """
+    from autotune.reporting import rows
+    from autotune.reporting.report import write_reports
+
+    winners = rows.read_winners(db)
+    for page in write_reports(winners, output):
+        print(page)
+    if not winners:
+        note("there are no winners to report yet; `autotune sweep` finds some")

@@ -1,0 +1,1 @@
+"""Showing what a database holds. Needs no GPU, and imports no torch."""

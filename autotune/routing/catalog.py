@@ -1,0 +1,57 @@
+"""Looking winners up. Whatever is wrong with a database costs speed and one warning, never a call."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import astuple
+
+from autotune.settings import Settings, default_database
+from autotune.validity import defect
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp, Problem
+from tuning_db import DatabaseError, GpuRecord, MissingDatabaseError, Store, Winner
+
+LOCK_TIMEOUT = 2
+"""Seconds to wait for a writer's commit."""
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"autotune: {message}", RuntimeWarning, stacklevel=1)
+
+
+class Catalog:
+    def __init__(self, settings: Settings, warn: Callable[[str], object] = _warn) -> None:
+        self._settings, self._warn = settings, warn
+        self._warned: set[Hashable] = set()
+        self._found: dict[Hashable, Winner] = {}
+
+    def find(self, op: AnyOp, problem: Problem, gpu: Gpu) -> Winner | str:
+        """The bucket's winner, or why there is none."""
+        key = op.name, problem.bucket, gpu
+        if key in self._found:
+            return self._found[key]
+        reason = f"{gpu.name} has no winner for {problem.bucket}"
+        unusable = None
+        for index, path in enumerate(self._settings.db):
+            try:
+                # A connection for each look-up is cheap, and is never shared by threads or across a fork.
+                with Store(path, timeout=LOCK_TIMEOUT) as store:
+                    winners = store.winners_of(GpuRecord(*astuple(gpu)), op.name, problem.bucket)
+            except DatabaseError as error:
+                reason = str(error)
+                expected = path == default_database() or (index == 0 and self._settings.on_miss == "tune")
+                if not (expected and isinstance(error, MissingDatabaseError)):
+                    self.warn_once(path, f"{error}. Calls run without it")
+                continue
+            for winner in winners:
+                if not (unusable := defect(winner, op, gpu)):
+                    self._found[key] = winner
+                    return winner
+        if unusable:
+            reason = f"the winner for {problem.bucket} is not used: {unusable}"
+            self.warn_once("unusable", f"{reason}. `autotune sweep` renews it and any others like it")
+        return reason
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._warn(message)

@@ -1,0 +1,61 @@
+"""The rules for an `out=` argument."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autotune_kernels.dtypes import VECTOR_BYTES
+
+
+def is_plain(out: Tensor, like: Tensor) -> bool:
+    """Whether `out` can take a result with no more ado than a resize."""
+    return (
+        _has_memory(out)
+        and (out.dtype, out.device) == (like.dtype, like.device)
+        and not out.is_neg()
+        and not (out.is_inference() and not torch.is_inference_mode_enabled())
+    )
+
+
+def is_direct(out: Tensor, *inputs: Tensor) -> bool:
+    """Whether a kernel can write straight into `out`."""
+    dense = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
+    return dense and not any(_spans_meet(out, each) for each in inputs)
+
+
+def refuse_overlap(out: Tensor, *inputs: Tensor) -> None:
+    """Raise on a certain overlap. Views that merely interleave, like the halves of each row, are allowed."""
+    for each in inputs if _has_memory(out) else ():
+        if _spans_meet(out, each) and (out.data_ptr() == each.data_ptr() or (_is_dense(out) and _is_dense(each))):
+            raise RuntimeError("`out` overlaps an input, which would be overwritten while it is read; clone the input")
+
+
+def fitted(out: Tensor, shape: Sequence[int]) -> Tensor:
+    """Resize as torch does: silently only if `out` is empty."""
+    if out.shape != tuple(shape):
+        if out.numel():
+            warnings.warn(f"`out` was resized from {list(out.shape)} to {list(shape)}", UserWarning, stacklevel=4)
+        out.resize_(tuple(shape))
+    return out
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return plain and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def _span(tensor: Tensor) -> int:
+    """Elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return _span(tensor) <= tensor.numel()
+
+
+def _spans_meet(x: Tensor, y: Tensor) -> bool:
+    if x.device != y.device or not x.numel() or not y.numel():
+        return False
+    return -_span(x) * x.itemsize < x.data_ptr() - y.data_ptr() < _span(y) * y.itemsize

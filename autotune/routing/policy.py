@@ -1,0 +1,103 @@
+"""What a call should run. This only decides: it neither compiles nor launches."""
+
+import functools
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.routing.catalog import Catalog
+from autotune.settings import Settings
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp, Config, Problem
+from autotune_kernels.ladder import rung_of
+from tuning_db import Winner
+
+TUNED, PREDICTED, TORCH = "tuned", "predicted", "torch"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    source: str
+    """'tuned', 'predicted' or 'torch'."""
+    config: dict[str, Any] | None
+    """The kernel's family and knobs. None when PyTorch runs."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    source: str
+    reason: str
+    config: Config | None = None
+    miss: bool = False
+    graphs_only: bool = False
+    """The kernel is the faster on the device, but takes the host longer to launch than PyTorch takes altogether."""
+
+    def explanation(self, capturing: bool = False) -> Explanation:
+        if self.config is None or (self.graphs_only and not capturing):
+            return Explanation(TORCH, None, self.reason)
+        return Explanation(self.source, {"family": self.config.family, **self.config.knobs}, self.reason)
+
+
+def choose(
+    op: AnyOp,
+    problem: Problem,
+    gpu: Gpu,
+    settings: Settings,
+    catalog: Catalog,
+    *,
+    torch_can: bool = True,
+    broken: Container[Config] = (),
+) -> Choice:
+    """`torch_can` says whether PyTorch has this operation at all; `broken` holds configs that failed to load."""
+    if reason := "use=torch" if settings.use == "torch" else op.uncovered(problem, gpu):
+        return Choice(TORCH, reason)
+    ours_only = settings.use == "kernels" or not torch_can
+    winner = catalog.find(op, problem, gpu)
+    if isinstance(winner, str):
+        fallback = Choice(TORCH, winner, miss=True)
+    else:
+        config = op.config(winner.family, winner.config)
+        if config not in broken and op.fits(problem, config, gpu):
+            tuned = Choice(TUNED, _record(winner), config)
+            return tuned if ours_only else _against_torch(tuned, winner, problem)
+        fallback = Choice(TORCH, f"the winner for {problem.bucket} cannot run {problem} here")
+    if ours_only:
+        for config in _ranked(op, _representative(problem), gpu):
+            if config not in broken and op.fits(problem, config, gpu):
+                return replace(
+                    fallback, source=PREDICTED, config=config, reason=f"{fallback.reason}; the cost model chose"
+                )
+    return fallback
+
+
+def _record(winner: Winner) -> str:
+    against = f" against PyTorch's {winner.torch_us:.1f} (x{winner.gain:.2f})" if winner.torch_us else ""
+    return f"on {winner.gpu.name} the winner for {winner.bucket} took {winner.time_us:.1f} us{against}"
+
+
+def _against_torch(tuned: Choice, winner: Winner, problem: Problem) -> Choice:
+    if not winner.beats_torch:
+        return Choice(TORCH, f"{tuned.reason}, which is no lead beyond the noise")
+    for name, size in problem.ladder.items():
+        low, high = map(int, winner.serves[name])
+        if not low <= size <= high:
+            return Choice(TORCH, f"{tuned.reason}, but was seen to win only for {name} from {low} to {high}")
+    if not winner.beats_torch_eagerly:
+        reason = (
+            f"{tuned.reason}, but its launch takes the host {winner.host_us:.1f} us, so it runs only in CUDA graphs"
+        )
+        return replace(tuned, reason=reason, graphs_only=True)
+    return tuned
+
+
+def _representative(problem: Problem) -> Problem:
+    """The bucket's largest member. All members then get one prediction, and share one compiled kernel."""
+    for name, size in problem.ladder.items():
+        problem = problem.resized(name, rung_of(size).high)
+    return problem
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(op: AnyOp, problem: Problem, gpu: Gpu) -> list[Config]:
+    return sorted(op.space(problem, gpu), key=lambda config: op.cost(problem, config, gpu))[:8]

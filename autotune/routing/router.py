@@ -1,0 +1,108 @@
+"""The dispatcher's state, and the slow path from a problem to a bound launch."""
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from autotune.routing.catalog import Catalog
+from autotune.routing.policy import PREDICTED, TORCH, TUNED, Choice, Explanation, choose
+from autotune.routing.tune_now import tune_now
+from autotune.settings import Settings
+from autotune.tuning.process import describe
+from autotune_kernels.devices import gpu_of
+from autotune_kernels.interfaces import AnyOp, Config, Problem
+from autotune_kernels.launch import Launch, bind
+
+T = TypeVar("T")
+
+MAX_PLANS = 8192
+
+# These two are read on every call, without a lock. They are changed in place, never replaced.
+plans: dict[Hashable, Any] = {}
+calls = {TUNED: 0, PREDICTED: 0, TORCH: 0}
+
+_lock = threading.RLock()
+_configured: dict[str, Any] = {}
+_router: "Router | None" = None
+
+
+class Router:
+    """What holds for as long as the settings do."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._catalog = settings, Catalog(settings)
+        self._broken: dict[Hashable, set[Config]] = {}
+        self._tuned: set[Hashable] = set()
+
+    def choose(self, op: AnyOp, problem: Problem, device: torch.device, torch_can: bool) -> Choice:
+        gpu = gpu_of(device)
+        assert gpu is not None
+        broken = self._broken.get((op.name, problem.bucket, gpu), ())
+        return choose(op, problem, gpu, self.settings, self._catalog, torch_can=torch_can, broken=broken)
+
+    def bind(self, op: AnyOp, problem: Problem, device: torch.device, torch_can: bool) -> tuple[Choice, Launch | None]:
+        """Choose, act on a miss, and load the kernel. One that fails to load gives way to the next choice."""
+        gpu = gpu_of(device)
+        assert gpu is not None
+        bucket = op.name, problem.bucket, gpu
+        while True:
+            choice = self.choose(op, problem, device, torch_can)
+            if choice.miss and self.settings.on_miss == "error":
+                raise LookupError(f"{choice.reason}, and on_miss is 'error'; tune it with `autotune sweep`")
+            if choice.miss and self.settings.on_miss == "tune" and bucket not in self._tuned and not capturing(device):
+                self._tuned.add(bucket)
+                if failure := tune_now(op, problem, gpu, device.index, self.settings.db[0]):
+                    self._catalog.warn_once(self.settings.db[0], f"could not tune {problem}: {failure}")
+                continue
+            if choice.config is None:
+                return choice, None
+            try:
+                return choice, bind(op.call(problem, choice.config, gpu), device)
+            except Exception as error:
+                self._broken.setdefault(bucket, set()).add(choice.config)
+                self._catalog.warn_once("broken", f"{choice.config} does not load, so is not used: {describe(error)}")
+
+    def explain(self, choice: Choice, device: torch.device) -> Explanation:
+        if choice.miss and self.settings.on_miss != "fallback":
+            outcome = "raise" if self.settings.on_miss == "error" else "first tune it"
+            choice = replace(
+                choice, reason=f"{choice.reason}. With on_miss={self.settings.on_miss}, a call would {outcome}"
+            )
+        return choice.explanation(capturing(device))
+
+    def is_provisional(self, choice: Choice, device: torch.device) -> bool:
+        """Nothing is tuned during a capture, so a miss there must be met again afterwards."""
+        return choice.miss and self.settings.on_miss == "tune" and capturing(device)
+
+
+def capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def with_router(function: Callable[[Router], T]) -> T:
+    """One thread at a time, so that threads which miss together tune once."""
+    global _router
+    with _lock:
+        _router = _router or Router(Settings.resolve(_configured))
+        return function(_router)
+
+
+def remember(key: Hashable, plan: object) -> None:
+    """Call within `with_router`. The oldest plan makes way: tracking use would cost every call."""
+    if len(plans) >= MAX_PLANS:
+        del plans[next(iter(plans))]
+    plans[key] = plan
+
+
+def reconfigure(changes: dict[str, Any]) -> None:
+    global _router
+    with _lock:
+        _router = Router(Settings.resolve(_configured | changes))
+        _configured.update(changes)
+        plans.clear()

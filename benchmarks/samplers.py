@@ -1,0 +1,73 @@
+"""Race the winners of two databases against each other, such as a default sweep's against an exhaustive one's.
+
+Prints CSV, then a summary: the share of the second database's speed that the first reaches, in the buckets of both.
+"""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+
+from autotune.reporting.rows import read_winners
+from autotune.tuning.timing import Runner
+from autotune.validity import defect
+from autotune_kernels.devices import describe_card
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.launch import bind
+from common import Track, start
+from tuning_db import Winner
+
+
+def current_winners(database: Path) -> dict[str, Winner]:
+    gpu = describe_card(0)
+    return {
+        each.bucket: each
+        for each in read_winners(database)
+        if each.gpu.name == gpu.name and not defect(each, GEMM, gpu)
+    }
+
+
+def runner(winner: Winner, problem: GemmProblem) -> Runner:
+    device = torch.device("cuda", 0)
+    launch = bind(GEMM.call(problem, GEMM.config(winner.family, winner.config), describe_card(0)), device)
+    output = GEMM.harness(problem, device).output
+
+    def run(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        launch(a, b, c := output())
+        return c
+
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("database", type=Path)
+    parser.add_argument("reference", type=Path)
+    args = parser.parse_args()
+    machine = start()
+    first, second = current_winners(args.database), current_winners(args.reference)
+
+    print("problem,time_us,reference_us,share")
+    shares = []
+    for bucket in filter(second.__contains__, first):
+        problem = GEMM.problem(first[bucket].problem)
+        track, runners = Track(problem), [runner(winners[bucket], problem) for winners in (first, second)]
+        for each in runners:
+            track.check(each)
+        ours, reference = track.race(runners)
+        shares.append(reference / ours)
+        print(f'"{problem}",{ours:.2f},{reference:.2f},{shares[-1]:.3f}')
+    if not shares:
+        sys.exit("the databases have no bucket in common on this GPU")
+    print(machine, file=sys.stderr)
+    print(
+        f"{len(shares)} buckets: geomean {statistics.geometric_mean(shares):.3f}, worst {min(shares):.3f}",
+        file=sys.stderr,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,233 @@
+"""Which of our kernel and PyTorch's a call runs, and that nothing about a database can break it."""
+
+import contextlib
+import json
+import sqlite3
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from autotune import dispatch
+from autotune.routing import router
+from autotune_kernels.gemm.config import GemmConfig
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import DEVICE, GPU, SMALL, assert_product, ones, problem, python, randn, store_winners, winner
+from tuning_db import Store
+
+
+def route(a=None, b=None, **options):
+    """Where a call went, having checked its result and that `explain` agrees."""
+    a, b = (randn(64, 64) if each is None else each for each in (a, b))
+    before = dispatch.stats()
+    assert_product(dispatch.matmul(a, b, **options), a, b, options.get("precision"))
+    [source] = [source for source, calls in dispatch.stats().items() if calls > before[source]]
+    assert dispatch.explain(dispatch.matmul, a, b, **options).source == source
+    return source
+
+
+def using(db, *winners, **settings):
+    store_winners(db, *winners)
+    dispatch.configure(db=db, **settings)
+
+
+def test_a_winner_serves_its_bucket_and_no_other(db):
+    using(db, winner())
+    assert [route(randn(m, 64)) for m in (48, 49, 64, 65)] == ["torch", "tuned", "tuned", "torch"]
+    assert route(randn(64, 64).T) == route(ones(4097)[1:].view(64, 64)) == "torch"
+    assert dispatch.explain(dispatch.matmul, ones(64, 64), ones(64, 64)).config == {"family": "pointer", **SMALL.knobs}
+
+
+def test_another_gpu_s_winner_is_not_used(db):
+    using(db, winner(gpu=replace(GPU, sms=GPU.sms + 1)), winner(gpu=KNOWN_GPUS["a10"]))
+    assert route() == "torch"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"torch_us": 9.0}, {"torch_us": 10.05}, {"torch_us": 10.5, "spread": 0.08}, {"host_us": 25.0}],
+    ids=["slower", "tied", "within the noise", "host-bound"],
+)
+def test_torch_runs_unless_clearly_beaten_and_that_is_no_miss(db, row):
+    using(db, winner(**row), on_miss="error")
+    assert route() == "torch"
+    dispatch.configure(use="kernels")
+    assert route() == "tuned"
+
+
+def test_a_winner_serves_only_the_sizes_where_it_was_seen_to_win(db):
+    using(db, winner(serves={"m": [56, 64], "batch": [1, 1]}))
+    assert [route(randn(m, 64)) for m in (55, 56)] == ["torch", "tuned"]
+
+
+def test_the_settings_on_a_miss(db):
+    using(db, winner(problem(16)))
+    assert route() == "torch"
+    dispatch.configure(use="kernels")
+    assert route() == "predicted"
+    dispatch.configure(on_miss="error")
+    with pytest.raises(LookupError, match=r"no winner for fp16 NN m=49\.\.64 n=64 k=64"):
+        route()
+    dispatch.configure(use="torch")
+    assert route() == route(randn(16, 64)) == "torch"
+
+
+def test_a_precision_that_torch_is_not_set_to_runs_our_kernel():
+    a = randn(32, 32, dtype=torch.float32)
+    assert [route(a, a), route(a, a, precision="tf32")] == ["torch", "predicted"]
+    dispatch.configure(precision="ieee")
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    assert route(a, a) == "predicted"
+
+
+def test_settings_come_from_the_environment_until_configured(db, tmp_path, monkeypatch):
+    store_winners(db, winner(config=replace(SMALL, block_m=64)))
+    store_winners(tmp_path / "base.db", winner(), winner(problem(16)))
+    monkeypatch.setenv("AUTOTUNE_DB", f"{db}:{tmp_path / 'base.db'}")
+    monkeypatch.setenv("AUTOTUNE_USE", "kernels")
+    dispatch.configure()
+    assert dispatch.explain(dispatch.matmul, ones(64, 64), ones(64, 64)).config["block_m"] == 64
+    assert [route(randn(16, 64)), route(randn(8, 64))] == ["tuned", "predicted"]
+    dispatch.configure(use="fastest")
+    assert [route(randn(16, 64)), route(randn(8, 64))] == ["tuned", "torch"]
+
+
+def test_a_bad_setting_is_refused_and_changes_nothing(monkeypatch):
+    with pytest.raises(ValueError, match="on_miss must be one of fallback, tune, error; got 'panic'"):
+        dispatch.configure(use="kernels", on_miss="panic")
+    assert route() == "torch"
+    monkeypatch.setenv("AUTOTUNE_USE", "quickest")
+    with pytest.raises(ValueError, match="AUTOTUNE_USE must be one of"):
+        dispatch.configure()
+    with pytest.raises(TypeError, match=r"dispatch\.matmul"):
+        dispatch.explain(torch.matmul, ones(2), ones(2))
+
+
+def test_a_warm_call_does_not_read_the_database_and_plans_are_bounded(db, monkeypatch):
+    using(db, winner())
+    assert route() == "tuned"
+    monkeypatch.setattr(router, "MAX_PLANS", 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(router.Router, "bind", None)
+        assert route() == "tuned"
+    for m in range(1, 10):
+        route(randn(m, 64))
+    assert len(router.plans) == 4
+
+
+def test_explain_neither_tunes_nor_launches(db, monkeypatch):
+    dispatch.configure(db=db, use="kernels", on_miss="tune")
+    monkeypatch.setattr(router, "bind", None)
+    before = dispatch.stats()
+    assert "would first tune it" in dispatch.explain(dispatch.matmul, ones(8, 8), ones(8, 8)).reason
+    assert dispatch.stats() == before
+    assert not db.exists()
+
+
+def edited(db, statement):
+    store_winners(db, winner())
+    with contextlib.closing(sqlite3.connect(db)) as connection:
+        connection.executescript(statement)
+
+
+def truncated(db):
+    store_winners(db, winner())
+    db.write_bytes(db.read_bytes()[:5000])
+
+
+TROUBLES = {
+    "not a database": lambda db: db.write_text("m,n,k\n" * 100),
+    "malformed": truncated,
+    "newer": lambda db: edited(db, "PRAGMA user_version = 99"),
+    "another program": lambda db: edited(db, "PRAGMA application_id = 7"),
+    "no such table": lambda db: edited(db, "DROP TABLE winners"),
+    "Triton 3.5": lambda db: store_winners(db, winner(triton="3.5"), winner(problem(16), triton="3.5")),
+    "has changed": lambda db: store_winners(db, winner(fingerprint="0")),
+    "outside the kernel's space": lambda db: store_winners(db, winner(config=replace(SMALL, block_m=2**20))),
+    "is malformed": lambda db: edited(db, f"UPDATE winners SET config = '{json.dumps({'block_m': 'import os'})}'"),
+    "row is malformed": lambda db: edited(db, """UPDATE winners SET serves = '{"m": 3}'"""),
+    "no database at": lambda db: None,
+}
+
+
+@pytest.mark.parametrize("cause", TROUBLES)
+def test_a_bad_database_costs_one_warning_and_is_left_alone(db, cause):
+    TROUBLES[cause](db)
+    files = {path: path.read_bytes() for path in db.parent.iterdir()}
+    dispatch.configure(db=db)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert route() == route(randn(16, 64)) == "torch"
+    assert len(caught) == 1
+    assert {path: path.read_bytes() for path in db.parent.iterdir()} == files
+
+
+def test_no_default_database_and_an_unwritable_home_are_silent(monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", "/proc/nowhere")
+    dispatch.configure()
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert route() == "torch"
+
+
+def test_a_read_only_database_with_a_writer_holding_the_lock(db):
+    using(db, winner())
+    with contextlib.closing(sqlite3.connect(db, isolation_level=None)) as writer:
+        writer.executescript("BEGIN IMMEDIATE; DELETE FROM winners")
+        db.chmod(0o444)
+        assert route() == "tuned"
+
+
+@pytest.mark.parametrize(("use", "instead"), [("fastest", "torch"), ("kernels", "predicted")])
+def test_a_winner_that_no_longer_compiles(db, monkeypatch, use, instead):
+    def bind(call, device, bind=router.bind):
+        if call.constants["BLOCK_K"] == 16:
+            raise RuntimeError("ptxas failed")
+        return bind(call, device)
+
+    monkeypatch.setattr(router, "bind", bind)
+    using(db, winner(config=GemmConfig("pointer", 16, 16, 16, 4, 3)), use=use)
+    with pytest.warns(RuntimeWarning, match="ptxas failed") as caught:
+        assert route() == route(randn(60, 64)) == instead
+    assert len(caught) == 1
+
+
+def test_threads_that_miss_together_tune_once_and_leave_the_generator_alone(db):
+    dispatch.configure(db=db, use="kernels", on_miss="tune")
+    inputs, b = [randn(m, 32) for m in range(25, 33)], randn(32, 32)
+    generator = getattr(torch.cuda if DEVICE.type == "cuda" else torch, "get_rng_state")  # noqa: B009
+    state, before = generator(), dispatch.stats()["tuned"]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda a: dispatch.matmul(a, b), inputs))
+    for a, result in zip(inputs, results, strict=True):
+        assert_product(result, a, b)
+    assert dispatch.stats()["tuned"] == before + 8
+    assert torch.equal(generator(), state)
+    with Store(db) as store, contextlib.closing(sqlite3.connect(db)) as connection:
+        assert len(store.winners()) == 1
+        assert connection.execute("SELECT count(*) FROM sweeps").fetchall() == [(1,)]
+
+
+def test_tuning_on_a_miss_into_an_unwritable_place_falls_back():
+    dispatch.configure(db="/proc/nowhere/tuning.db", on_miss="tune")
+    with pytest.warns(RuntimeWarning, match="could not tune") as caught:
+        assert route() == route(randn(60, 64)) == "torch"
+    assert len(caught) == 1
+
+
+def test_importing_touches_nothing_and_serving_needs_no_search_library():
+    script = f"""
+import sqlite3, sys
+import autotune
+assert "torch" not in sys.modules
+connect, sqlite3.connect = sqlite3.connect, None
+import torch
+from autotune import dispatch
+assert not torch.cuda.is_initialized()
+sqlite3.connect = connect
+a = torch.ones(8, 8, device="{DEVICE}")
+assert dispatch.matmul(a, a).eq(8).all() and dispatch.stats()["predicted"] == 1
+assert not {{"optuna", "sklearn", "matplotlib"}} & set(sys.modules)
+"""
+    result = python("-c", script, AUTOTUNE_USE="kernels")
+    assert result.returncode == 0, result.stderr

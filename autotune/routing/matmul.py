@@ -39,30 +39,34 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str | 
     """
     if is_dynamo_compiling():
         return _by_torch(a, b, out, precision)
-    key = None
-    if type(a) in _PLAIN and type(b) in _PLAIN:
-        try:
-            dtype = a.dtype
-            # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
-            key = (
-                a.shape, a.stride(), dtype, a.device, a.data_ptr() & 15,
-                b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
-                precision, dtype is _FLOAT32 and torch_precision(), _is_any_autocast_enabled() and _autocast(out),
-            )  # fmt: skip
-        except RuntimeError:  # Sparse, nested or batched by vmap.
-            key = None
-    if key is None:
-        calls[TORCH] += 1
-        return _by_torch(a, b, out, precision or with_router(lambda router: router.settings.precision))
+    if type(a) not in _PLAIN or type(b) not in _PLAIN:
+        return _unplanned(a, b, out, precision)
+    try:
+        dtype = a.dtype
+        # All that a plan depends on: a kernel may assume its strides, and 16-byte alignment. B's dtype and device are
+        # A's in any valid call, so only a launch has to check them, and handing over is spared the time.
+        key = (
+            a.shape, a.stride(), a.data_ptr() & 15, b.shape, b.stride(), b.data_ptr() & 15, dtype, a.device, precision,
+            dtype is _FLOAT32 and torch_precision(), _is_any_autocast_enabled() and (_autocast(out), b.dtype),
+        )  # fmt: skip
+    except RuntimeError:  # Sparse, nested or batched by vmap.
+        key = None
     plan: Plan = plans.get(key) or with_router(functools.partial(_first_call, key, a, b, out, precision))
-
-    if out is not None:
-        outputs.refuse_overlap(out, a, b)
     multiply = plan.multiply
-    if multiply is None or _is_intercepted(a, b) or (plan.choice.graphs_only and not capturing(a.device)):
+    if multiply is None and out is None and plan.precision is None:
         calls[TORCH] += 1
-        if out is None and plan.precision is None:
-            return _torch_matmul(a, b)
+        return _torch_matmul(a, b)
+
+    if out is not None and key is not None:
+        outputs.refuse_overlap(out, a, b)
+    if (
+        multiply is None
+        or b.device != a.device
+        or (b.dtype is not dtype and not plan.cast)
+        or _is_intercepted(a, b)
+        or (plan.choice.graphs_only and not capturing(a.device))
+    ):
+        calls[TORCH] += 1
         return _by_torch(a, b, out, plan.precision)
     if plan.cast:
         return matmul(_cast(a, plan.cast), _cast(b, plan.cast))
@@ -87,13 +91,20 @@ def explain(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str |
     return with_router(explained)
 
 
+def _unplanned(a: Tensor, b: Tensor, out: Tensor | None, precision: str | None) -> Tensor:
+    calls[TORCH] += 1
+    return _by_torch(a, b, out, precision or with_router(lambda router: router.settings.precision))
+
+
 def _first_call(key: Hashable, a: Tensor, b: Tensor, out: Tensor | None, precision: str | None, router: Router) -> Plan:
     if key in plans:  # Another thread has just made it.
         return plans[key]  # type: ignore[no-any-return]
-    if _is_intercepted(a, b):
+    if key is None or _is_intercepted(a, b):
         return Plan(_INTERCEPTED, precision or router.settings.precision)
-    plan = make_plan(router, a, b, precision, _autocast(out))
-    if not router.is_provisional(plan.choice, a.device):
+    autocast = _autocast(out)
+    plan = make_plan(router, a, b, precision, autocast)
+    mismatched = b.device != a.device or (b.dtype != a.dtype and not autocast)  # Which the key does not show.
+    if not mismatched and not router.is_provisional(plan.choice, a.device):
         remember(key, plan)
     return plan
 

@@ -64,4 +64,9 @@ class _Template:
 @functools.lru_cache(maxsize=8192)
 def _encode(template: _Template, address: int) -> Sequence[Any]:
     descriptor = SimpleNamespace(**{**template.fields, "base": Address(None, address)})
-    return tuple(make_tensordesc_arg(descriptor, template.layout, *_UNUSED))
+    try:
+        return tuple(make_tensordesc_arg(descriptor, template.layout, *_UNUSED))
+    except RuntimeError:
+        # The driver wants a context, and a new thread, such as autograd's, has none until its first runtime call.
+        torch.cuda.set_device(torch.cuda.current_device())
+        return tuple(make_tensordesc_arg(descriptor, template.layout, *_UNUSED))

@@ -168,12 +168,17 @@ def test_a_batch_past_the_grid_s_short_axes():
         pytest.param(lambda: (ones(2, 2), ones(2, 2).cpu()), marks=needs_gpu),
     ],
 )
-def test_bad_arguments_raise_as_in_torch(operands):
+@pytest.mark.parametrize("warm", [False, True])
+def test_bad_arguments_raise_as_in_torch(operands, warm):
+    if warm:
+        dispatch.matmul(ones(2, 2), ones(2, 2))
     with pytest.raises((RuntimeError, TypeError)) as theirs:
         torch.matmul(*operands())
     with pytest.raises(theirs.type) as ours:
         dispatch.matmul(*operands())
     assert str(ours.value) == str(theirs.value)
+    with runs(predicted=1):
+        dispatch.matmul(ones(2, 2), ones(2, 2))
 
 
 @pytest.mark.parametrize(

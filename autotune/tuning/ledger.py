@@ -92,7 +92,7 @@ class Ledger:
             serves=verdict.serves,
             finalists=[
                 Finalist(family=config.family, config=config.knobs, time_us=timing.time_us)
-                for config, timing in standings.ranking.items()
+                for config, timing in verdict.finalists.items()
                 if timing.time_us < float("inf")
             ],
         )

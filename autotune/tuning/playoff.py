@@ -15,7 +15,7 @@ from autotune_kernels.interfaces import AnyOp, Config, Problem
 from autotune_kernels.ladder import rung_of
 
 FINALISTS = 4
-ROUNDS, PROBE_ROUNDS, INTERPRETER_ROUNDS = 9, 5, 3
+ROUNDS, DUEL_ROUNDS, PROBE_ROUNDS, INTERPRETER_ROUNDS = 7, 15, 5, 3
 ATTEMPTS = 3
 PROBES = 4
 """Sizes across a rung at which the winner meets PyTorch again. cuBLAS changes kernels within a rung."""
@@ -30,7 +30,7 @@ class Timing(NamedTuple):
     @classmethod
     def of(cls, samples: Sequence[float]) -> Self:
         """The median, and a standard deviation from the median deviation. One odd sample moves neither."""
-        if not all(0 < sample < math.inf for sample in samples):
+        if not _are_times(samples):
             return cls(math.inf, 0.0)
         median = statistics.median(samples)
         return cls(median, 1.4826 * statistics.median(abs(sample - median) for sample in samples) / median)
@@ -38,6 +38,20 @@ class Timing(NamedTuple):
     def blurs_with(self, other: Self) -> bool:
         noise = math.hypot(self.spread, other.spread)
         return noise > TIE and abs(math.log(self.time_us / other.time_us)) < noise
+
+
+def _are_times(samples: Sequence[float]) -> bool:
+    return all(0 < sample < math.inf for sample in samples)
+
+
+def _levelled(series: Sequence[Sequence[float]]) -> Sequence[Sequence[float]]:
+    """Take out what a whole round has in common. At its power limit a card's clock swings by a tenth between rounds."""
+    sound = [samples for samples in series if _are_times(samples)]
+    if len(sound) < 2:
+        return series
+    levels = [statistics.geometric_mean(turn) for turn in zip(*sound, strict=True)]
+    usual = statistics.median(levels)
+    return [[sample * usual / level for sample, level in zip(samples, levels, strict=True)] for samples in series]
 
 
 @dataclass(frozen=True)
@@ -48,8 +62,9 @@ class Standings:
 
     @classmethod
     def of(cls, configs: Sequence[Config], ours: Sequence[Sequence[float]], theirs: Sequence[float] | None) -> Self:
-        timings = zip(configs, map(Timing.of, ours), strict=True)
-        return cls(dict(sorted(timings, key=lambda entry: entry[1])), Timing.of(theirs) if theirs else None)
+        timings = [Timing.of(samples) for samples in _levelled([*ours, theirs] if theirs else ours)]
+        ranking = sorted(zip(configs, timings, strict=False), key=lambda entry: entry[1])
+        return cls(dict(ranking), timings[-1] if theirs else None)
 
     @property
     def config(self) -> Config:
@@ -71,7 +86,9 @@ class Standings:
 
 @dataclass(frozen=True)
 class Verdict:
+    finalists: dict[Config, Timing]
     standings: Standings
+    """Of the winner's last race with PyTorch."""
     serves: dict[str, list[int]]
     host_us: float | None
     torch_host_us: float | None
@@ -95,14 +112,18 @@ def expected_seconds(time_us: float, gpu: Gpu) -> float:
     """On the high side, for a budget to set aside."""
     if gpu.interpreted:
         return 1.5 * FINALISTS * (1 + INTERPRETER_ROUNDS) * time_us / 1e6
-    samples = (FINALISTS + 2) * (ROUNDS + 1) + 2 * PROBES * (PROBE_ROUNDS + 1)
+    samples = (FINALISTS + 2) * (ROUNDS + 1) + 2 * DUEL_ROUNDS + 2 * PROBES * (PROBE_ROUNDS + 1)
     return 0.2 + samples * max(SAMPLE_US + GRAPH_US, 4 * time_us) / 1e6
 
 
 async def play_off(worker: Worker, op: AnyOp, problem: Problem, configs: Sequence[Config]) -> Verdict:
-    standings = await _decide(worker, op, problem, configs)
+    standings = await _decide(worker, op, problem, configs, INTERPRETER_ROUNDS if worker.gpu.interpreted else ROUNDS)
+    ranking = standings.ranking
     if standings.torch is None:
-        return Verdict(standings, {name: list(rung_of(size)) for name, size in problem.ladder.items()}, None, None)
+        whole = {name: list(rung_of(size)) for name, size in problem.ladder.items()}
+        return Verdict(ranking, standings, whole, None, None)
+    if standings.ahead:  # The best of several was also the luckiest, so its lead over PyTorch is measured afresh.
+        standings = await _decide(worker, op, problem, [standings.config], DUEL_ROUNDS)
     try:
         host_times = await worker.host_times(op, problem, standings.config, standings.best.time_us)
     except ChildError as error:
@@ -111,14 +132,13 @@ async def play_off(worker: Worker, op: AnyOp, problem: Problem, configs: Sequenc
     if standings.ahead:
         for name, size in problem.ladder.items():
             serves[name] = [await _reach(worker, op, problem, standings.config, name, end) for end in rung_of(size)]
-    return Verdict(standings, serves, *host_times)
+    return Verdict(ranking, standings, serves, *host_times)
 
 
-async def _decide(worker: Worker, op: AnyOp, problem: Problem, configs: Sequence[Config]) -> Standings:
+async def _decide(worker: Worker, op: AnyOp, problem: Problem, configs: Sequence[Config], rounds: int) -> Standings:
     """Race, and race again while the noise hides who won."""
-    interpreted = worker.gpu.interpreted
-    for _ in range(1 if interpreted else ATTEMPTS):
-        standings = await _race(worker, op, problem, configs, INTERPRETER_ROUNDS if interpreted else ROUNDS)
+    for _ in range(1 if worker.gpu.interpreted else ATTEMPTS):
+        standings = await _race(worker, op, problem, configs, rounds)
         if not standings.noisy:
             break
     if math.isinf(standings.best.time_us) or (standings.torch and math.isinf(standings.torch.time_us)):

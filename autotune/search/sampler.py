@@ -14,7 +14,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+from sklearn.gaussian_process.kernels import RBF
 
 from autotune.search.space import Floats, Space
 from autotune.search.surrogate import Prior
@@ -29,6 +29,8 @@ OPTIMISM = 1.0
 """Standard deviations of doubt that count in an untried config's favour."""
 REACH = 2.0
 """Octaves of a knob over which the prior's error stays alike."""
+TREND = 16.0
+"""The weight of errors that grow steadily with a knob, against those of one neighbourhood."""
 PATIENCE = 6
 """Trials after which a family that nothing is known of gets one, whatever the cost model thinks of it."""
 
@@ -41,7 +43,8 @@ class GuidedSampler(BaseSampler):
         knobs, far = space.points.shape[1], 1e4
         nearby = RBF([REACH] * knobs + [1.0] * len(names))
         same_family = RBF([far] * knobs + [1 / far] * len(names))
-        self._kernel = nearby + 0.5 * same_family + ConstantKernel(1.0)
+        trend = RBF([4 * REACH] * knobs + [far] * len(names))
+        self._kernel = nearby + 0.5 * same_family + TREND * trend
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self._space.distributions
@@ -76,6 +79,8 @@ class GuidedSampler(BaseSampler):
         timed, done = np.isfinite(errors), ~np.isnan(errors)
         # An error that all configs share says nothing of their order. A failure counts as a very slow trial.
         errors -= np.median(errors[timed]) if timed.any() else 0
+        # On a card or a problem that the prior knows little of, the trials soon show it, and the search widens.
+        doubt *= max(1, np.sqrt(np.mean((errors / doubt[tried])[timed] ** 2))) if timed.any() else 1
         errors = np.minimum(errors, 4 * doubt[tried])
 
         def fitted(rows: Any, values: Floats) -> Any:

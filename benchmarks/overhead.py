@@ -1,32 +1,49 @@
 """Host time of a warm `dispatch.matmul` beside `torch.matmul`, output allocation included. Prints CSV, then a summary.
 
-Each decode row is timed running our kernel (use=kernels) and handing the call to PyTorch (use=torch), in turn with
-PyTorch itself. Nothing waits for the device.
+Each row is timed three ways, each in turn with PyTorch itself, and nothing waits for the device:
+  kernel     running our kernel (use=kernels);
+  miss       handing over shapes that no winner leads on (an empty database);
+  hand-over  handing over after the whole look-up, as when another dtype or layout of the same shapes has a lead.
 """
 
 import argparse
 import csv
+import operator
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from autotune import dispatch
+from autotune.routing import router
 from autotune.tuning import timing
 from common import WORKLOAD, read_workload, start
 
 CALLS, ROUNDS = 100, 21
 
 
-def host_us(use: str, inputs: timing.Inputs) -> tuple[float, float]:
+def host_us(inputs: timing.Inputs) -> tuple[float, float]:
     """Ours, then PyTorch's."""
-    dispatch.configure(use=use)
-    runners: list[timing.Runner] = [dispatch.matmul, torch.matmul]
-    for runner in runners:
-        runner(*inputs)
-    ours, theirs = timing.host_us(runners, inputs, CALLS, ROUNDS)
+    ours, theirs = timing.host_us([dispatch.matmul, torch.matmul], inputs, CALLS, ROUNDS)
     return statistics.median(ours), statistics.median(theirs)
+
+
+def measure(inputs: timing.Inputs, database: Path | None, empty: Path) -> dict[str, float]:
+    dispatch.configure(db=database, use="kernels")
+    dispatch.matmul(*inputs)
+    ours, theirs = host_us(inputs)
+    dispatch.configure(db=empty, use="fastest")
+    dispatch.matmul(*inputs)
+    miss = operator.sub(*host_us(inputs))
+    router.torch_shapes.clear()
+    return {
+        "kernel_us": ours,
+        "torch_us": theirs,
+        "miss_adds_us": miss,
+        "hand_over_adds_us": operator.sub(*host_us(inputs)),
+    }
 
 
 def main() -> None:
@@ -36,29 +53,28 @@ def main() -> None:
     parser.add_argument("--group", default="decode")
     args = parser.parse_args()
     machine = start()
-    dispatch.configure(db=args.db)
 
+    rows = {}
+    with tempfile.NamedTemporaryFile() as empty:
+        for group, task in read_workload(args.workload):
+            if group == args.group:
+                inputs = task.op.harness(task.problem, torch.device("cuda", 0)).inputs()
+                rows[task.problem] = measure(inputs, args.db, Path(empty.name))
+    if not rows:
+        sys.exit(f"{args.workload} has no rows of the group {args.group}")
+
+    columns = list(next(iter(rows.values())))
     table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(["problem", "family", "split_k", "kernel_us", "torch_us", "hand_over_us"])
-    rows = []
-    for group, task in read_workload(args.workload):
-        if group == args.group:
-            inputs = task.op.harness(task.problem, torch.device("cuda", 0)).inputs()
-            ours, theirs = host_us("kernels", inputs)
-            config = dispatch.explain(dispatch.matmul, *inputs).config or {}
-            handed, direct = host_us("torch", inputs)
-            rows.append((ours, theirs, handed - direct))
-            table.writerow([task.problem, config["family"], config["split_k"], *(f"{each:.2f}" for each in rows[-1])])
-
+    table.writerow(["problem", *columns])
+    table.writerows([problem, *(f"{value:.2f}" for value in row.values())] for problem, row in rows.items())
     print(machine, file=sys.stderr)
-    for label, values in zip(
-        ("our kernel", "torch.matmul", "added by handing over"), zip(*rows, strict=True), strict=True
-    ):
+    for column in columns:
+        values = [row[column] for row in rows.values()]
         print(
-            f"{label}: median {statistics.median(values):.1f} us, {min(values):.1f} to {max(values):.1f}",
-            file=sys.stderr,
+            f"{column}: median {statistics.median(values):.1f}, {min(values):.1f} to {max(values):.1f}", file=sys.stderr
         )
-    print(f"worst row: {max(ours / theirs for ours, theirs, _ in rows):.2f} of torch.matmul's time", file=sys.stderr)
+    worst = max(row["kernel_us"] / row["torch_us"] for row in rows.values())
+    print(f"worst row: our kernel takes {worst:.2f} of torch.matmul's host time", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,11 @@ class Store:
         """One for each Triton version and fingerprint that the bucket was tuned with, the newest first."""
         return self._select(Winner, "winners", _IN_BUCKET, [*gpu[:3], op, bucket])
 
+    def winners_like(self, op: str, stem: str) -> list[Winner]:
+        """On any GPU, those whose bucket's name starts with `stem`."""
+        where = "gpu_id IN (SELECT id FROM gpus) AND op = ? AND bucket BETWEEN ? AND ?"  # So that the index serves.
+        return self._select(Winner, "winners", where, [op, stem, f"{stem}\x7f"])
+
     def trials_of(self, gpu: GpuRecord, op: str, bucket: str) -> list[Trial]:
         """In the order they were run."""
         return self._select(Trial, "trials", _IN_BUCKET, [*gpu[:3], op, bucket])[::-1]

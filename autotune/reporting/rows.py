@@ -27,7 +27,7 @@ def _order(winner: Winner) -> tuple[Any, ...]:
     """A layer's buckets together, by token count."""
     words = winner.bucket.split()
     padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(12), word) for word in words]
-    return winner.gpu[:3], winner.op, sorted(padded, key=lambda word: word.startswith("m="))
+    return winner.gpu[:3], winner.op, sorted(padded, key=lambda word: ("=" in word) + word.startswith("m="))
 
 
 def heading(gpu: str) -> str:

@@ -1,7 +1,8 @@
 """Looking winners up. Whatever is wrong with a database costs speed and one warning, never a call."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import astuple
 
 from autotune.settings import Settings, default_database
@@ -50,6 +51,14 @@ class Catalog:
             reason = f"the winner for {problem.bucket} is not used: {unusable}"
             self.warn_once("unusable", f"{reason}. `autotune sweep` renews it and any others like it")
         return reason
+
+    def has_lead(self, op: AnyOp, stems: Collection[str]) -> bool:
+        """Whether any winner beats PyTorch in a bucket whose name starts so. `find` has warned of a bad database."""
+        for path in self._settings.db:
+            with contextlib.suppress(DatabaseError), Store(path, timeout=LOCK_TIMEOUT) as store:
+                if any(winner.beats_torch for stem in stems for winner in store.winners_like(op.name, stem)):
+                    return True
+        return False
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned:

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from autotune.routing import outputs
 from autotune.routing.matmul_plan import Plan, make_plan, needs_cast, torch_precision
 from autotune.routing.policy import TORCH, Choice, Explanation
-from autotune.routing.router import Router, calls, capturing, plans, remember, with_router
+from autotune.routing.router import Router, calls, capturing, plans, remember, torch_shapes, with_router
 from autotune.settings import checked
 from autotune_kernels.devices import INTERPRETING
 
@@ -39,34 +39,35 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str | 
     """
     if is_dynamo_compiling():
         return _by_torch(a, b, out, precision)
-    if type(a) not in _PLAIN or type(b) not in _PLAIN:
-        return _unplanned(a, b, out, precision)
     try:
-        dtype = a.dtype
-        # All that a plan depends on: a kernel may assume its strides, and 16-byte alignment. B's dtype and device are
-        # A's in any valid call, so only a launch has to check them, and handing over is spared the time.
-        key = (
-            a.shape, a.stride(), a.data_ptr() & 15, b.shape, b.stride(), b.data_ptr() & 15, dtype, a.device, precision,
-            dtype is _FLOAT32 and torch_precision(), _is_any_autocast_enabled() and (_autocast(out), b.dtype),
-        )  # fmt: skip
-    except RuntimeError:  # Sparse, nested or batched by vmap.
-        key = None
-    plan: Plan = plans.get(key) or with_router(functools.partial(_first_call, key, a, b, out, precision))
-    multiply = plan.multiply
-    if multiply is None and out is None and plan.precision is None:
+        shapes = (a.shape, b.shape) if type(a) in _PLAIN and type(b) in _PLAIN else None
+    except RuntimeError:  # Nested.
+        shapes = None
+    if shapes in torch_shapes and out is None and precision is None:
         calls[TORCH] += 1
         return _torch_matmul(a, b)
 
-    if out is not None and key is not None:
-        outputs.refuse_overlap(out, a, b)
-    if (
-        multiply is None
-        or b.device != a.device
-        or (b.dtype is not dtype and not plan.cast)
-        or _is_intercepted(a, b)
-        or (plan.choice.graphs_only and not capturing(a.device))
-    ):
+    try:
+        # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
+        key = shapes and (
+            shapes, a.stride(), (dtype := a.dtype), a.device, a.data_ptr() & 15,
+            b.stride(), b.dtype, b.device, b.data_ptr() & 15,
+            precision, dtype is _FLOAT32 and torch_precision(), _is_any_autocast_enabled() and _autocast(out),
+        )  # fmt: skip
+    except RuntimeError:  # Sparse, or batched by vmap.
+        key = None
+    if key is None:
         calls[TORCH] += 1
+        return _by_torch(a, b, out, precision or with_router(lambda router: router.settings.precision))
+    plan: Plan = plans.get(key) or with_router(functools.partial(_first_call, key, a, b, out, precision))
+
+    if out is not None:
+        outputs.refuse_overlap(out, a, b)
+    multiply = plan.multiply
+    if multiply is None or (plan.choice.graphs_only and not capturing(a.device)) or _is_intercepted(a, b):
+        calls[TORCH] += 1
+        if out is None and plan.precision is None:
+            return _torch_matmul(a, b)
         return _by_torch(a, b, out, plan.precision)
     if plan.cast:
         return matmul(_cast(a, plan.cast), _cast(b, plan.cast))
@@ -91,21 +92,14 @@ def explain(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str |
     return with_router(explained)
 
 
-def _unplanned(a: Tensor, b: Tensor, out: Tensor | None, precision: str | None) -> Tensor:
-    calls[TORCH] += 1
-    return _by_torch(a, b, out, precision or with_router(lambda router: router.settings.precision))
-
-
 def _first_call(key: Hashable, a: Tensor, b: Tensor, out: Tensor | None, precision: str | None, router: Router) -> Plan:
     if key in plans:  # Another thread has just made it.
         return plans[key]  # type: ignore[no-any-return]
-    if key is None or _is_intercepted(a, b):
+    if _is_intercepted(a, b):
         return Plan(_INTERCEPTED, precision or router.settings.precision)
-    autocast = _autocast(out)
-    plan = make_plan(router, a, b, precision, autocast)
-    mismatched = b.device != a.device or (b.dtype != a.dtype and not autocast)  # Which the key does not show.
-    if not mismatched and not router.is_provisional(plan.choice, a.device):
-        remember(key, plan)
+    plan = make_plan(router, a, b, precision, _autocast(out))
+    if not router.is_provisional(plan.choice, a.device):
+        remember(key, plan, (a.shape, b.shape) if plan.by_shape else None)
     return plan
 
 

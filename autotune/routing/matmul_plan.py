@@ -30,6 +30,8 @@ class Plan:
     shape: tuple[int, ...] = ()
     multiply: Callable[..., Tensor] | None = None
     """From a, b and optionally a dense, aligned output to the result. None hands the call to PyTorch."""
+    by_shape: bool = False
+    """PyTorch gets all operands of these shapes, whatever their dtypes, strides and device."""
 
 
 def make_plan(
@@ -51,7 +53,9 @@ def make_plan(
     if not load:
         return Plan(router.choose(GEMM, product.problem, device, torch_can=not differing))
     choice, launch = router.bind(GEMM, product.problem, device, torch_can=not differing)
-    return Plan(choice, differing, cast, product.shape, launch and _multiplier(product, launch, a.dtype, device))
+    if launch is None:
+        return Plan(choice, differing, by_shape=router.never_ours(GEMM, product.stems))
+    return Plan(choice, differing, cast, product.shape, _multiplier(product, launch, a.dtype, device))
 
 
 def needs_cast(tensor: Tensor, autocast: torch.dtype | None) -> bool:

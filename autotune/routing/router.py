@@ -1,7 +1,7 @@
 """The dispatcher's state, and the slow path from a problem to a bound launch."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,8 +20,10 @@ T = TypeVar("T")
 
 MAX_PLANS = 8192
 
-# These two are read on every call, without a lock. They are changed in place, never replaced.
+# These are read on every call, without a lock. They are changed in place, never replaced.
 plans: dict[Hashable, Any] = {}
+torch_shapes: set[Hashable] = set()
+"""Shapes that go to PyTorch whatever else is true of a call. Knowing so takes half the time of a plan's whole key."""
 calls = {TUNED: 0, PREDICTED: 0, TORCH: 0}
 
 _lock = threading.RLock()
@@ -73,6 +75,13 @@ class Router:
             )
         return choice.explanation(capturing(device))
 
+    def never_ours(self, op: AnyOp, stems: Collection[str]) -> bool:
+        """Whether PyTorch gets every problem whose bucket's name starts so."""
+        settings = self.settings
+        if settings.precision or settings.use == "torch":
+            return not settings.precision
+        return (settings.use, settings.on_miss) == ("fastest", "fallback") and not self._catalog.has_lead(op, stems)
+
     def is_provisional(self, choice: Choice, device: torch.device) -> bool:
         """Nothing is tuned during a capture, so a miss there must be met again afterwards."""
         return choice.miss and self.settings.on_miss == "tune" and capturing(device)
@@ -93,11 +102,15 @@ def with_router(function: Callable[[Router], T]) -> T:
         return function(_router)
 
 
-def remember(key: Hashable, plan: object) -> None:
+def remember(key: Hashable, plan: object, torch_shape: Hashable = None) -> None:
     """Call within `with_router`. The oldest plan makes way: tracking use would cost every call."""
     if len(plans) >= MAX_PLANS:
         del plans[next(iter(plans))]
     plans[key] = plan
+    if torch_shape is not None:
+        if len(torch_shapes) >= MAX_PLANS:
+            torch_shapes.pop()
+        torch_shapes.add(torch_shape)
 
 
 def reconfigure(changes: dict[str, Any]) -> None:
@@ -106,3 +119,4 @@ def reconfigure(changes: dict[str, Any]) -> None:
         _router = Router(Settings.resolve(_configured | changes))
         _configured.update(changes)
         plans.clear()
+        torch_shapes.clear()

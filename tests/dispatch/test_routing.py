@@ -40,6 +40,33 @@ def test_a_winner_serves_its_bucket_and_no_other(db):
     assert dispatch.explain(dispatch.matmul, ones(64, 64), ones(64, 64)).config == {"family": "pointer", **SMALL.knobs}
 
 
+@pytest.mark.parametrize(
+    ("tuned", "operands"),
+    [
+        (problem(dtype="fp32"), lambda: (randn(64, 64).float(), randn(64, 64).float())),
+        (problem(layout="TN"), lambda: (randn(64, 64).T, randn(64, 64))),
+        (problem(), lambda: (randn(2, 32, 64), randn(64, 64))),
+        (problem(32, batch=2), lambda: (randn(2, 33, 64)[:, :32], randn(64, 64))),
+    ],
+    ids=["dtype", "layout", "folded", "batched"],
+)
+def test_a_miss_does_not_hide_a_winner_for_other_operands_of_the_same_shapes(db, tuned, operands):
+    using(db, winner(tuned))
+    a, b = operands()
+    assert route(randn(*a.shape), randn(*b.shape[::-1]).T) == "torch"
+    assert route(a, b) == "tuned"
+
+
+def test_shapes_that_are_never_ours_skip_the_plans_until_something_changes(db):
+    using(db, winner(torch_us=5.0))
+    a = randn(64, 64, dtype=torch.float32)
+    assert route() == route(a, a) == route(a.T, a) == "torch"
+    assert len(router.plans) == 1
+    assert route(a, a, precision="tf32") == "predicted"
+    using(db, winner())
+    assert route() == "tuned"
+
+
 def test_another_gpu_s_winner_is_not_used(db):
     using(db, winner(gpu=replace(GPU, sms=GPU.sms + 1)), winner(gpu=KNOWN_GPUS["a10"]))
     assert route() == "torch"
@@ -68,7 +95,7 @@ def test_the_settings_on_a_miss(db):
     dispatch.configure(use="kernels")
     assert route() == "predicted"
     dispatch.configure(on_miss="error")
-    with pytest.raises(LookupError, match=r"no winner for fp16 NN m=49\.\.64 n=64 k=64"):
+    with pytest.raises(LookupError, match=r"no winner for m=49\.\.64 n=64 k=64 fp16 NN"):
         route()
     dispatch.configure(use="torch")
     assert route() == route(randn(16, 64)) == "torch"
@@ -114,7 +141,7 @@ def test_a_warm_call_does_not_read_the_database_and_plans_are_bounded(db, monkey
         assert route() == "tuned"
     for m in range(1, 10):
         route(randn(m, 64))
-    assert len(router.plans) == 4
+    assert len(router.plans) == len(router.torch_shapes) == 4
 
 
 def test_explain_neither_tunes_nor_launches(db, monkeypatch):

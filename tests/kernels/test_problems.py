@@ -32,11 +32,11 @@ def test_the_ladder_has_two_rungs_an_octave_and_no_gaps():
 @pytest.mark.parametrize(
     ("of", "bucket"),
     [
-        (problem(15, 4096, 1024, "bf16", "NT"), "bf16 NT m=13..16 n=4096 k=1024"),
-        (problem(768, 3072, 1000, "bf16", "TN"), "bf16 TN m=768 n=3072 k=769..1024"),
-        (problem(1, 64, 64, "fp32", batch=5), "fp32 ieee NN m=1 n=64 k=64 batch=5..6"),
-        (problem(2, 64, 64, "fp32", precision="tf32"), "fp32 tf32 NN m=2 n=64 k=64"),
-        (problem(2, 30522, 63), "fp16 NN m=2 n=30522 k=63 align=1,2"),
+        (problem(15, 4096, 1024, "bf16", "NT"), "m=13..16 n=4096 k=1024 bf16 NT"),
+        (problem(768, 3072, 1000, "bf16", "TN"), "m=768 n=3072 k=769..1024 bf16 TN"),
+        (problem(1, 64, 64, "fp32", batch=5), "m=1 n=64 k=64 batch=5..6 fp32 ieee NN"),
+        (problem(2, 64, 64, "fp32", precision="tf32"), "m=2 n=64 k=64 fp32 tf32 NN"),
+        (problem(2, 30522, 63), "m=2 n=30522 k=63 fp16 NN align=1,2"),
     ],
 )
 def test_the_spelling_of_buckets_which_users_have_stored(of, bucket):

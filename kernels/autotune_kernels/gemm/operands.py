@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autotune_kernels.dtypes import TORCH_NAMES, VECTOR_BYTES, vector_width
-from autotune_kernels.gemm.problem import GemmProblem, Placement, Strides
+from autotune_kernels.gemm.problem import GemmProblem, Placement, Strides, bucket_stem
 
 DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_NAMES.items()}
 
@@ -25,6 +25,8 @@ class Product:
     """The result's."""
     copies: tuple[tuple[int, ...] | None, tuple[int, ...] | None]
     """For an operand whose batch has no single stride, the shape to expand it to and copy it densely in."""
+    stems: frozenset[str]
+    """How the name of any bucket starts that operands of these shapes can fall in, whatever their strides."""
 
 
 def pose(a: Tensor, b: Tensor, precision: str | None) -> Product:
@@ -54,11 +56,13 @@ def pose(a: Tensor, b: Tensor, precision: str | None) -> Product:
 
     left, left_width, left_copy = laid_out(a, a_batch, a_strides, m, k)
     right, right_width, right_copy = laid_out(b, b_batch, b_strides, k, n)
+    stems = frozenset(bucket_stem(rows, n, k, tokens) for rows in (m, batch * m) for tokens in "mk")
     # One B for the whole batch, as in a linear layer: A's matrices are just more rows, if they line up.
     if batch > 1 and right.batch == 0 and (row := merged_stride((batch, m), left[:2])) is not None:
         batch, m, left = 1, batch * m, Strides(0, row, left.col)
     placements = Placement.of(batch, m, k, left, left_width), Placement.of(batch, k, n, right, right_width)
-    return Product(GemmProblem.placed(m, n, k, batch, dtype, precision, *placements), shape, (left_copy, right_copy))
+    problem = GemmProblem.placed(m, n, k, batch, dtype, precision, *placements)
+    return Product(problem, shape, (left_copy, right_copy), stems)
 
 
 def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -114,9 +114,8 @@ class GemmProblem:
 
     @property
     def bucket(self) -> str:
-        sizes: dict[str, object] = {"m": self.m, "n": self.n, "k": self.k}
-        sizes |= {name: rung_of(size) for name, size in self.ladder.items() if size > 1}
-        return self._spelled(" ".join(f"{name}={size}" for name, size in sizes.items()))
+        batch = f"batch={rung_of(self.batch)} " if self.batch > 1 else ""
+        return bucket_stem(self.m, self.n, self.k, self.tokens) + batch + self._kind
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -143,10 +142,15 @@ class GemmProblem:
         return replace(self, **change)
 
     def __str__(self) -> str:
-        return self._spelled(f"{self.m}x{self.n}x{self.k}" + (f" batch={self.batch}" if self.batch > 1 else ""))
+        return f"{self.m}x{self.n}x{self.k} " + (f"batch={self.batch} " if self.batch > 1 else "") + self._kind
 
-    def _spelled(self, sizes: str) -> str:
-        words = [self.dtype, self.precision, self.layout, sizes]
-        if min(self.align_a, self.align_b) < vector_width(self.dtype):
-            words.append(f"align={self.align_a},{self.align_b}")
-        return " ".join(filter(None, words))
+    @property
+    def _kind(self) -> str:
+        aligned = min(self.align_a, self.align_b) == vector_width(self.dtype)
+        words = self.dtype, self.precision, self.layout, not aligned and f"align={self.align_a},{self.align_b}"
+        return " ".join(word for word in words if word)
+
+
+def bucket_stem(m: int, n: int, k: int, tokens: str) -> str:
+    """How a bucket's name starts. Sizes come first, so that an index finds a shape's buckets of every kind."""
+    return f"m={rung_of(m)} n={n} k={k} " if tokens == "m" else f"m={m} n={n} k={rung_of(k)} "

@@ -1,0 +1,181 @@
+import csv
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import typer
+
+from autotune import cli, dispatch
+from autotune.cli import sweeping
+from autotune.reporting import plots
+from autotune.tuning import targets
+from autotune_kernels import devices
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import GPU, ROOT, assert_product, needs_no_gpu, problem, python, randn, store_winners, winner
+
+H100 = KNOWN_GPUS["h100"]
+
+
+@pytest.fixture
+def autotune(monkeypatch, capsys, db):
+    """Runs the command in this process, on the test's database."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, args), "--db", str(db)])
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return SimpleNamespace(code=exit_.value.code, **capsys.readouterr()._asdict())
+
+    return run
+
+
+def test_sweep_show_explain_dispatch_report(autotune, db, tmp_path):
+    swept = autotune("sweep", "--shape", "32x64x64", "--dtype", "fp16", "--trials", "3")
+    assert swept.code == 0
+    assert "assumed --layout NN" in swept.err
+    assert "m=25..32 n=64 k=64 fp16 NN" in swept.out
+    assert ("say nothing about a GPU" in swept.out) == GPU.interpreted
+    assert ("geomean x" in swept.out) != GPU.interpreted
+    assert "nothing to do" in autotune("sweep", "--shape", "32x64x64", "--dtype", "fp16").err
+
+    [row] = json.loads(autotune("show", "--json").out)
+    assert (row["gpu"], row["op"], row["stale"], row["torch_us"] is None) == (GPU.name, "gemm", False, GPU.interpreted)
+    assert f"took {row['time_us']:.1f} us" in autotune("explain", "30x64x64", "--dtype", "fp16").out
+
+    dispatch.configure(db=db, use="kernels", on_miss="error")
+    a, b = randn(30, 64), randn(64, 64)
+    assert_product(dispatch.matmul(a, b), a, b)
+    assert dispatch.explain(dispatch.matmul, a, b).config == row["config"]
+
+    assert autotune("report", "-o", tmp_path / "out").out == f"{tmp_path / 'out' / GPU.name / 'index.html'}\n"
+    assert (tmp_path / "out" / GPU.name / "gain.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["sweep", "--shape", "64x64"], "a shape is MxNxK"),
+        (["sweep", "--shape", "0x64x64"], "M of the shape 0x64x64 must be from 1"),
+        (["sweep", "--dtype", "int8"], "dtype must be fp16, bf16, fp32 or tf32"),
+        (["sweep", "--budget", "soon"], "a budget is a duration"),
+        (["sweep", "missing.csv"], "cannot read missing.csv"),
+        (["sweep", "--gpu", "tpu", "--dry-run"], "one of a10, a100"),
+        (["sweep", "--dry-run", "--compile-only"], "exclude each other"),
+        (["show"], "there is no database at"),
+        (["report"], "there is no database at"),
+        (["explain", "8x8x8"], "there is no database at"),
+        pytest.param(["sweep", "--gpu", "a100"], "no attached GPU matches --gpu a100: .*--dry-run", marks=needs_no_gpu),
+        pytest.param(
+            ["sweep", "--shape", "4096x4096x4096"], "would take the CPU interpreter minutes", marks=needs_no_gpu
+        ),
+        pytest.param(["sweep", "--compile-only"], "name a card", marks=needs_no_gpu),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_makes_no_file(autotune, db, args, message):
+    result = autotune(*args)
+    assert (result.code, result.out) == (2, "")
+    assert re.search(f"^error: .*{message}", result.err.splitlines()[-1])
+    assert not db.exists()
+
+
+@needs_no_gpu
+def test_the_interpreter_skips_bf16_with_a_note(autotune):
+    result = autotune("sweep", "--shape", "16x16x16", "--dtype", "bf16")
+    assert result.code == 0
+    assert "skipped 16x16x16 bf16 NN: Triton's interpreter computes bf16 wrongly" in result.err
+
+
+@pytest.mark.parametrize("name", KNOWN_GPUS)
+def test_a_dry_run_plans_for_any_known_card_and_stores_nothing(autotune, db, name):
+    result = autotune("sweep", "--gpu", name, "--dry-run", "--shape", "16x4096x4096", "--trials", "5")
+    assert result.code == 0
+    assert re.search(r"m=13\.\.16 n=4096 k=4096 bf16 NN +16x4096x4096 bf16 NN +1 +\d+ +5$", result.out, re.MULTILINE)
+    assert not db.exists()
+
+
+def test_compile_only_fills_triton_s_cache_and_stores_nothing(autotune, db, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    assert autotune("sweep", "--gpu", "a100", "--compile-only", "--shape", "1024x1024x1024", "--trials", "1").code == 0
+    [ptx] = (tmp_path / "cache").glob("*/pointer_gemm.ptx")
+    assert ".target sm_80" in ptx.read_text()
+    assert not db.exists()
+
+
+def test_gpu_picks_among_the_attached_cards(monkeypatch):
+    old = replace(H100, name="tesla-t4", capability=75)
+    monkeypatch.setattr(devices, "INTERPRETING", False)
+    monkeypatch.setattr(devices, "attached", lambda: [old, H100, KNOWN_GPUS["a100"], replace(H100, clock_mhz=1)])
+    assert targets.find_targets("A100") == [(KNOWN_GPUS["a100"], 2)]
+    assert [target.device for target in targets.find_targets(None)] == [1, 2]
+    with pytest.raises(ValueError, match="found h100-80gb-hbm3, a100-sxm4-80gb"):
+        targets.find_targets("l4")
+
+
+@pytest.mark.parametrize(("others", "warned"), [([], False), ([1, 2], True)])
+def test_a_gpu_that_another_process_is_using_draws_a_warning(monkeypatch, capsys, others, warned):
+    listed = "".join(f"{pid}\n" for pid in [os.getpid(), *others])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="0"))
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=listed))
+    sweeping._warn_if_shared(targets.Target(H100, 0))
+    assert ("2 other processes are using this GPU" in capsys.readouterr().err) == warned
+
+
+def test_show_marks_what_is_stale_noisy_or_torch_s(autotune, db):
+    rows = [{}, {"triton": "3.5"}, {"torch_us": 5.0, "noisy": True}, {"op": "users_own"}]
+    store_winners(db, *(winner(problem(m), gpu=H100, **row) for m, row in enumerate(rows, 1)))
+    assert [row["stale"] for row in json.loads(autotune("show", "--json").out)] == [False, True, False, None]
+    assert re.findall(r"x\d\.\d\d +(.*)", autotune("show").out) == ["ours", "stale", "torch (noisy)", "ours"]
+
+
+def test_explain_answers_for_a_card_that_is_only_in_the_database(autotune, db):
+    store_winners(db, winner(gpu=replace(H100, name="h100-pcie", sms=114)))
+    answer = autotune("explain", "64x64x64", "--dtype", "fp16", "--gpu", "h100").out
+    assert re.search(r"h100-pcie\n.*\nsource +tuned\nconfig +family=pointer block_m=32.*\n.*x2\.00", answer)
+
+
+def test_names_from_a_database_stay_text_and_steer_no_path(autotune, db, tmp_path):
+    name = "=1+1 <script>[bold]|$x^$ \x1b[31m"
+    store_winners(db, winner(gpu=replace(H100, name=f"../../{name}"), bucket=name))
+    assert "<script>[bold]" in autotune("show").out
+    assert "\x1b" not in autotune("show").out
+    assert autotune("report", "-o", tmp_path / "out").code == 0
+    [folder] = (tmp_path / "out").iterdir()
+    assert "<script>" not in (folder / "index.html").read_text()
+    assert r"| =1+1 &lt;script&gt;\[bold\]\|\$x^\$ " in (folder / "README.md").read_text()
+    [row] = csv.DictReader((folder / "winners.csv").read_text().splitlines())
+    assert row["bucket"] == f"'{name}"
+
+
+def test_the_plot_shows_losses_as_plainly_as_wins():
+    bars = plots.bars([winner(problem(m), gpu=H100, torch_us=torch_us) for m, torch_us in [(1, 20.0), (2, 5.0)]])
+    assert (bars.origin, bars.values, bars.kinds) == (1, [2, 0.5], ["our kernel runs", "PyTorch runs"])
+
+
+@pytest.mark.parametrize("command", ["--help", "sweep --help", "show", "report"])
+def test_help_and_the_reading_commands_import_no_torch(db, tmp_path, command):
+    store_winners(db, winner())
+    extra = ["-o", tmp_path] * (command == "report")
+    result = python("-X", "importtime", "-m", "autotune", *command.split(), *extra, AUTOTUNE_DB=str(db))
+    assert result.returncode == 0
+    assert not re.search(r"\| +(torch|optuna|sklearn)$", result.stderr, re.MULTILINE)
+
+
+def test_every_command_and_option_is_documented():
+    manual = (ROOT / "docs/commands.md").read_text()
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        assert f"## `autotune {name}`" in manual
+        assert "Example: autotune" in command.help
+        assert [
+            option
+            for each in command.params
+            for option in each.opts
+            if option.startswith("--") and option not in manual
+        ] == []

@@ -1,0 +1,99 @@
+import pytest
+
+from autotune.errors import UsageError
+from autotune.workloads import table, values
+from autotune.workloads.presets import default_workload
+from autotune.workloads.request import gather
+from autotune.workloads.task import bucketed
+from support import problem
+
+CLEAN = "m,n,k,batch,dtype,count\n16,4096,1024,1,bf16,3\n128,64,64,2,fp16,1\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path, notes = tmp_path / "shapes.csv", []
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [(task.problem, task.count) for task in gather([path], [], None, None, False, notes.append)], notes
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4096,0"),
+        CLEAN.replace(",", "\t").upper(),
+        CLEAN.replace(",", " , ").replace("batch", "B").replace("bf16", "torch.bfloat16"),
+        "Shapes, from staging\n\n" + CLEAN.replace("\n1", "\n,,,,,\n# a comment\n1").replace("4096", "4096.0"),
+        CLEAN.replace("\n", ",,\n").replace("4096", '"4,096"').rstrip(),
+        "m,n,k,batch,dtype,count\n16,4096,1024,,,3\nm,n,k,batch,dtype,count\n128,64,64,2,half\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(read, content):
+    assert read(content)[0] == [(problem(16, 4096, 1024, "bf16", "NT"), 3), (problem(128, layout="NT", batch=2), 1)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header with the columns m, n and k"),
+        ("m,n,k\n", "no rows"),
+        ("m,n,k,M\n1,2,3,4\n", "line 1: there is more than one column m"),
+        ("m,n,k\n1,2,3\n\n1,2\n", "line 4: k must be a whole number"),
+        ("m,n,k\n1,4,096,3\n", "line 2: 4 cells under a header of 3"),
+        ("m;n;k\n1;4.096;3\n", "line 2: n must be a whole number, such as 4096; got '4.096'"),
+        ("m;n;k\n1;32.000;3\n", "got '32.000'"),
+        ("m,n,k\n-1,2,3\n", "m must be a whole number"),
+        (f"m,n,k\n1,2,{2**31 + 1}\n", "k must be from 0 to 2147483648"),
+        (f"m,n,k\n1,2,{'9' * 5000}\n", "k must be a whole number"),
+        ("m,n,k,layout\n1,2,3,XT\n", "layout must be one of NN, NT, TN, TT; got 'XT'"),
+        ("m,n,k,dtype\n1,2,3,bf61\n", "line 2: dtype must be"),
+        ('m,n,k\n1,2,"3\n4,5,6\n', "unexpected end of data"),
+        ("m,n,k\n1,2,3\n".encode("utf-16"), "not UTF-8"),
+        ("m,n,k,dtype\n1,2,3,int8\n", "no row that can be tuned"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_names_the_cause(read, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(content)
+
+
+def test_a_file_past_the_limit_is_refused(read):
+    with pytest.raises(UsageError, match="larger than 16 MiB"):
+        read(b"m,n,k\n".ljust(table.MAX_BYTES + 1, b"\n"))
+
+
+def test_what_is_assumed_ignored_or_left_out_is_noted(read):
+    rows = ["8,8,8,,False,,a", "8,8,8,fp8e4m3,0,,b", "8,8,8,fp16,1,,c", "8,8,8,fp32,0,tf32x3,d", "8,8,8,fp32,0,tf32,e"]
+    tasks, notes = read("\n".join(["m,n,k,dtype,bias,precision,owner", *rows]))
+    assert [str(of) for of, _ in tasks] == ["8x8x8 bf16 NT", "8x8x8 fp32 tf32 NT"]
+    for note in ("ignored the columns owner", "assumed dtype bf16 for 1 row", "assumed layout NT for 2 rows"):
+        assert any(note in each for each in notes)
+    assert sum("left out 1 row" in each for each in notes) == 3
+
+
+def test_a_bucket_is_tuned_at_its_most_called_size_and_has_all_of_its_calls(read):
+    tasks, _ = read("m,n,k,count\n64,8,8,4\n50,8,8,3\n50,8,8,2\n65,8,8,1\n")
+    assert [(of.m, count) for of, count in tasks] == [(50, 9), (65, 1)]
+
+
+def test_the_default_workload_has_the_vocabularies_and_a_newcomer_s_first_matmul():
+    buckets = {task.problem.bucket for task in bucketed(default_workload())}
+    assert len(buckets) == 150
+    expected = [problem(1, 128256, 4096, "bf16", "NT"), problem(4096, 50257, 768, "bf16", "NT")]
+    assert {
+        of.bucket for of in expected + [problem(1024, 1024, 1024, each) for each in ("fp16", "bf16", "fp32")]
+    } < buckets
+
+
+def test_budgets():
+    assert [values.seconds(text) for text in ("90", "45s", "10m", "1.5h", "1h30m")] == [90, 45, 600, 5400, 5400]
+    for text in ("", "0", "-1m", "soon", "10ms"):
+        with pytest.raises(UsageError, match="a budget is a duration"):
+            values.seconds(text)

@@ -10,7 +10,7 @@ DEMO := build/demo
 .PHONY: run test lint test-kernels wheel
 
 run: $(READY)
-	$(BIN)/autotune sweep $(if $(shell $(BIN)/python -c 'import torch; print("1" * torch.cuda.is_available())'),--shape 16x768x3072 --shape 1024x1024x1024 --layout NT --dtype fp16) --db $(DEMO)/tuning.db
+	$(BIN)/autotune sweep --db $(DEMO)/tuning.db
 	$(BIN)/python examples/first_matmul.py $(DEMO)/tuning.db
 	$(BIN)/autotune report --db $(DEMO)/tuning.db -o reports/local
 

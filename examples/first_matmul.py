@@ -13,12 +13,14 @@ from autotune import dispatch  # noqa: E402
 
 dispatch.configure(db=sys.argv[1])
 
-device, (tokens, outputs, inputs) = ("cuda", (16, 768, 3072)) if ON_GPU else ("cpu", (16, 64, 128))
-x = torch.randn(tokens, inputs, dtype=torch.float16, device=device)
-weight = torch.randn(outputs, inputs, dtype=torch.float16, device=device) / inputs**0.5
+# A layer from the workload that a bare `autotune sweep` takes: GPT-2's on a GPU, a tiny one without.
+device, dtype = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float16)
+tokens, outputs, inputs = (16, 768, 3072) if ON_GPU else (16, 64, 128)
+x = torch.randn(tokens, inputs, dtype=dtype, device=device)
+weight = torch.randn(outputs, inputs, dtype=dtype, device=device) / inputs**0.5
 
 y = dispatch.matmul(x, weight.T)
 
-torch.testing.assert_close(y, x @ weight.T, atol=5e-3, rtol=5e-3)
+torch.testing.assert_close(y, x @ weight.T, atol=2e-2, rtol=2e-2)
 print(dispatch.explain(dispatch.matmul, x, weight.T))
 print(f"The result matches PyTorch's. Calls: {dispatch.stats()}")

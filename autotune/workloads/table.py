@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +22,9 @@ _COLUMNS = {"group", "m", "n", "k", "batch", "dtype", "layout", "bias", "activat
 _ALIASES = {"b": "batch"}
 _EPILOGUES = ("bias", "activation", "gated")
 _NO = {"", "0", "0.0", "false", "no", "none"}
-_LATER_PRECISIONS = ("tf32x3", "precise")
+_NOT_A_PRODUCT = re.compile(r"(?!#[A-Z/0]+[!?]$|#N/A$|##+$)#.*|(?i:(grand |sub)?totals?|sum):?", re.DOTALL)
+"""The first cell of a total, or of a comment, which a spreadsheet's #REF! is not."""
+_UNTUNED_PRECISIONS = ("tf32x3", "precise")
 
 
 def read_table(path: Path, dtype: Dtype, layout: str, note: Callable[[str], object]) -> list[Task]:
@@ -62,7 +65,7 @@ def _task(row: dict[str, str], dtype: Dtype, layout: str) -> Task:
     layout = values.layout(row.get("layout") or layout)
     precision = row.get("precision", "").lower()
     if precision and precision not in PRECISIONS:
-        kind = values.UntunableValueError if precision in _LATER_PRECISIONS else UsageError
+        kind = values.UntunableValueError if precision in _UNTUNED_PRECISIONS else UsageError
         raise kind(f"precision must be {' or '.join(PRECISIONS)}; got {precision[:40]!r}")
     dtype = values.dtype(row["dtype"]) if row.get("dtype") else dtype
     if any(row.get(column, "").lower() not in _NO for column in _EPILOGUES):
@@ -87,7 +90,11 @@ def _rows(path: Path, note: Callable[[str], object]) -> Iterator[tuple[int, dict
     try:
         for raw in reader:
             line, cells = start + 1 + reader.line_num, [cell.strip() for cell in raw]
-            if not any(cells) or cells[0].startswith("#") or _names(cells) == names:
+            if not any(cells) or _names(cells) == names:
+                continue
+            if _NOT_A_PRODUCT.fullmatch(cells[0]):
+                if sum(cell.isdigit() for cell in cells) > 1:
+                    note(f"{path}, line {line}: left out as a comment or a total")
                 continue
             if any(cells[len(names) :]):
                 raise UsageError(f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}")

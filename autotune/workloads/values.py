@@ -1,6 +1,7 @@
 """Reading sizes, dtypes and layouts as people type them. Each error says what was expected."""
 
 import re
+from decimal import Decimal
 from typing import NamedTuple
 
 from autotune.errors import UsageError
@@ -21,6 +22,8 @@ _DTYPES = {
     **dict.fromkeys(("fp32", "f32", "float32", "float"), Dtype("fp32")),
     "tf32": Dtype("fp32", "tf32"),
 }
+_PLAIN_NUMBER = re.compile(r"\+?(\d{1,20}|[1-9]\d{0,2}(?:[, _'\xa0\u202f]\d{3}){1,6})(?:[.,](?:0{1,2}|0{4,}))?")
+_SCIENTIFIC_NUMBER = re.compile(r"\d(?:\.(?P<decimals>\d{1,20}))?[eE]\+?(?P<power>\d{1,2})")
 _OTHER_DTYPES = re.compile(r"(fp|f|float)(4|8|64)\w*|double|u?int\d+|complex\d+")
 
 
@@ -29,13 +32,16 @@ class UntunableValueError(UsageError):
 
 
 def whole_number(text: str, what: str, *, least: int = 1, most: int = MAX_SIZE) -> int:
-    """Takes a spreadsheet's 4096.0 and 1,048,576, but not 4.096 or 4.000, which are thousands in half the world."""
-    match = re.fullmatch(
-        r"\+?(\d{1,20}|[1-9]\d{0,2}(?:[, _'\xa0\u202f]\d{3}){1,6})(?:[.,](?:0{1,2}|0{4,}))?", text.strip()
-    )
-    if not match:
+    """Takes 4096.0, 1,048,576 and 1e6, but not 4.096 or 4.000, which are thousands in half the world."""
+    if plain := _PLAIN_NUMBER.fullmatch(text.strip()):
+        value = int(re.sub(r"\D", "", plain[1]))
+    elif scientific := _SCIENTIFIC_NUMBER.fullmatch(text.strip()):
+        number = Decimal(scientific[0])
+        if number != int(number) or 0 < len(scientific["decimals"] or "") < int(scientific["power"]):
+            raise UsageError(f"{what} must be a whole number, and {text!r} may have been rounded; write it in full")
+        value = int(number)
+    else:
         raise UsageError(f"{what} must be a whole number, such as 4096; got {text[:40]!r}")
-    value = int(re.sub(r"\D", "", match[1]))
     if not least <= value <= most:
         raise UsageError(f"{what} must be from {least} to {most}; got {value}")
     return value

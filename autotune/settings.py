@@ -47,7 +47,8 @@ def databases(given: PathLike | Iterable[PathLike] | None) -> tuple[Path, ...]:
     if isinstance(given, str | os.PathLike):
         given = [given]
     names = [name for name in given or os.environ.get("AUTOTUNE_DB", "").split(os.pathsep) if name != ""]
-    return tuple(Path(name).expanduser().absolute() for name in names) or (default_database(),)
+    # As in a shell, an unknown ~user is just a name. Path.expanduser would raise.
+    return tuple(Path(os.path.expanduser(name)).absolute() for name in names) or (default_database(),)  # noqa: PTH111
 
 
 def _from_environment(name: str) -> str | None:

@@ -26,7 +26,7 @@ class MissingDatabaseError(DatabaseError):
 def explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError) as error:
+    except (sqlite3.Error, OSError, ValueError) as error:  # The last is damaged text, or an impossible path.
         raise DatabaseError(f"cannot use the database {path}: {error}") from error
 
 
@@ -76,7 +76,7 @@ def open_for_writing(path: Path, timeout: float) -> Database:
 
 def _vetted(path: Path, mode: str, timeout: float) -> Database:
     """Connect, and refuse a file that is neither ours nor empty."""
-    connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True, timeout=timeout)
+    connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=timeout)
     with contextlib.ExitStack() as on_error:
         on_error.callback(connection.close)
         # One statement, so that all three are from before another process's migration, or all from after it.

@@ -3,18 +3,30 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from types import GenericAlias
+from typing import Any, Self, TypeVar, get_origin, get_type_hints
 
 from sqlite_utils import Database
 
 from tuning_db.connection import DatabaseError, explained, open_for_reading, open_for_writing, transaction
-from tuning_db.records import GpuRecord, Measurement, Trial, Winner
+from tuning_db.records import GpuRecord, Measurement, Status, Trial, Winner
 
 M = TypeVar("M", bound=Measurement)
 
 _JSON_COLUMNS = {"problem", "config", "serves", "finalists"}
+_DECODERS: dict[str, Callable[[Any], Any]] = {"status": Status, "noisy": bool} | dict.fromkeys(
+    _JSON_COLUMNS, json.loads
+)
+_FIELD_TYPES: dict[type, dict[str, Any]] = {
+    kind: {
+        name: get_origin(hint) if isinstance(hint, GenericAlias) else hint
+        for name, hint in get_type_hints(kind).items()
+    }
+    for kind in (GpuRecord, Trial, Winner)
+}
 _ON_GPU = "name = ? AND capability = ? AND sms = ?"
 _IN_BUCKET = f"{_ON_GPU} AND op = ? AND bucket = ?"
 
@@ -109,10 +121,20 @@ class Store:
             rows = self._db.execute(query, values).fetchall()
         split = len(GpuRecord._fields)
         try:
-            return [kind(GpuRecord(*row[:split]), *map(_decoded, names, row[split:])) for row in rows]
+            return [_checked(kind(GpuRecord(*row[:split]), *map(_decoded, names, row[split:]))) for row in rows]
         except (TypeError, ValueError) as error:
             raise DatabaseError(f"the database {self.path} has a damaged row in {table}: {error}") from error
 
 
 def _decoded(column: str, value: Any) -> Any:
-    return json.loads(value) if column in _JSON_COLUMNS else value
+    return _DECODERS[column](value) if column in _DECODERS else value
+
+
+def _checked(record: M) -> M:
+    """SQLite enforces types and constraints when it writes. A file that was damaged since can hold anything."""
+    for owner in (record.gpu, record):
+        for name, kind in _FIELD_TYPES[type(owner)].items():
+            value = getattr(owner, name)
+            if not isinstance(value, kind) or (name.endswith("_us") and value is not None and not 0 < value < math.inf):
+                raise ValueError(f"{name} is {value!r:.40}")
+    return record

@@ -1,5 +1,6 @@
 """A winner as a table row and as a record. The commands and the report all show these."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from autotune.settings import databases
 from autotune.validity import is_stale
 from autotune_kernels.gpu import INTERPRETER
-from tuning_db import Store, Winner
+from tuning_db import MissingDatabaseError, Store, Winner
 
 COLUMNS = ("op", "bucket", "config", ">time us", ">spread", ">torch us", ">gain", "runs")
 
@@ -16,10 +17,9 @@ def read_winners(database: Path | None, *, missing_ok: bool = False) -> list[Win
     """From the database given or else the configured ones, in an order that people can scan."""
     winners: dict[tuple[Any, ...], Winner] = {}
     for path in databases(database):
-        if path.exists() or not missing_ok:
-            with Store(path) as store:
-                for each in store.winners():
-                    winners.setdefault((each.gpu[:3], each.op, each.bucket, each.triton, each.fingerprint), each)
+        with contextlib.suppress(*[MissingDatabaseError] * missing_ok), Store(path) as store:
+            for each in store.winners():
+                winners.setdefault((each.gpu[:3], each.op, each.bucket, each.triton, each.fingerprint), each)
     return sorted(winners.values(), key=_order)
 
 
@@ -65,7 +65,7 @@ def record(winner: Winner) -> dict[str, Any]:
         "time_us": winner.time_us,
         "spread": winner.spread,
         "torch_us": winner.torch_us,
-        "noisy": bool(winner.noisy),
+        "noisy": winner.noisy,
         "stale": is_stale(winner),
         "triton": winner.triton,
         "torch": winner.torch,

@@ -1,4 +1,5 @@
 import contextlib
+import random
 import sqlite3
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from dataclasses import fields, replace
 
 import pytest
 
+from autotune.reporting import rows
 from support import GPU, SMALL, problem, python, store_winners, winner
 from tuning_db import DatabaseError, Status, Store, Trial, schema
 from tuning_db.records import Measurement
@@ -79,6 +81,28 @@ def test_a_file_that_is_not_ours_to_use_is_refused_and_untouched(db, prepare, ca
         Store(db, writable=writable)
     assert str(db) in str(error.value)
     assert db.read_bytes() == before
+
+
+def test_a_flipped_bit_gives_rows_that_can_be_shown_or_a_database_error(db):
+    store_winners(db, winner())
+    intact, generator, refused = db.read_bytes(), random.Random(0), 0
+    for offset in generator.sample([index for index, byte in enumerate(intact) if byte], 1500):
+        damaged = bytearray(intact)
+        damaged[offset] ^= 1 << generator.randrange(8)
+        db.write_bytes(damaged)
+        try:
+            assert all(map(rows.cells, rows.read_winners(db)))
+        except DatabaseError:
+            refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize("writable", [False, True])
+@pytest.mark.parametrize("name", ["x" * 300, "loop", "."], ids=["long", "loop", "folder"])
+def test_a_path_that_cannot_be_a_database(tmp_path, name, writable):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(DatabaseError):
+        Store(tmp_path / name, writable=writable)
 
 
 def test_reading_creates_nothing_and_an_empty_file_is_a_new_database(db):

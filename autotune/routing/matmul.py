@@ -27,7 +27,7 @@ _DEVICE_TYPE = "cpu" if INTERPRETING else "cuda"
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _FLOAT32 = torch.float32
 _NOT_PLAIN = Choice(TORCH, "our kernels take only plain, dense tensors")
-_INTERCEPTED = Choice(TORCH, "a tracer, a transform or a lazy negation has to see the operation")
+_INTERCEPTED = Choice(TORCH, "a tracer or transform is active, or an operand's values are not in its memory")
 _torch_matmul = torch.matmul
 
 
@@ -38,7 +38,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str | 
     `out` may not overlap an input.
     """
     if is_dynamo_compiling():
-        return _by_torch(a, b, out, precision)
+        return _by_torch(a, b, out, precision or _configured_precision())
     try:
         shapes = (a.shape, b.shape) if type(a) in _PLAIN and type(b) in _PLAIN else None
     except RuntimeError:  # Nested.
@@ -58,11 +58,12 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str | 
         key = None
     if key is None:
         calls[TORCH] += 1
-        return _by_torch(a, b, out, precision or with_router(lambda router: router.settings.precision))
+        return _by_torch(a, b, out, precision or _configured_precision())
     plan: Plan = plans.get(key) or with_router(functools.partial(_first_call, key, a, b, out, precision))
 
-    if out is not None:
-        outputs.refuse_overlap(out, a, b)
+    if out is not None and any(entangled := [outputs.interleaves(out, a), outputs.interleaves(out, b)]):
+        a, b = (each.clone() if copy else each for each, copy in zip((a, b), entangled, strict=True))
+        return matmul(a, b, out=out, precision=precision)
     multiply = plan.multiply
     if multiply is None or (plan.choice.graphs_only and not capturing(a.device)) or _is_intercepted(a, b):
         calls[TORCH] += 1
@@ -112,6 +113,7 @@ def _is_intercepted(a: Tensor, b: Tensor) -> bool:
         or _is_tracing()
         or a.is_neg()
         or b.is_neg()
+        or not (a.data_ptr() and b.data_ptr())  # Autograd's zero tensors have no memory.
     )
 
 
@@ -143,15 +145,19 @@ def _may_be_tf32() -> bool:
     return torch_precision() == "tf32"
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _configured_precision() -> str | None:
+    return with_router(lambda router: router.settings.precision)
+
+
 def _into(out: Tensor, plan: Plan, a: Tensor, b: Tensor) -> Tensor:
-    recorded = is_grad_enabled() and (a.requires_grad or b.requires_grad or out.requires_grad)
-    if recorded or not outputs.is_plain(out, like=a):
+    if not outputs.is_plain(out, like=a) or (is_grad_enabled() and any(each.requires_grad for each in (a, b, out))):
         calls[TORCH] += 1
         return _by_torch(a, b, out, plan.precision)  # Which mostly means: raise as torch does.
     assert plan.multiply is not None
     calls[plan.choice.source] += 1
     outputs.fitted(out, plan.shape)
-    if not outputs.is_direct(out, a, b):
+    if not outputs.is_direct(out):
         return out.copy_(plan.multiply(a, b))
     torch.autograd.graph.increment_version(out)
     return plan.multiply(a, b, out)
@@ -180,7 +186,7 @@ class _Matmul(torch.autograd.Function):
         if a is not None:
             a = a.reshape(a_matrix)
             if len(b_matrix) == 2:  # A weight: one product over all tokens, in the weight's own layout.
-                a, grad = a.flatten(end_dim=-2), grad.flatten(end_dim=-2)
+                a, grad = a.reshape(-1, b_matrix[0]), grad.reshape(-1, b_matrix[1])
             grad_b = product(grad.mT, a).mT if ctx.b_transposed else product(a.mT, grad)
             grad_b = grad_b.sum_to_size(b_matrix).reshape(b_shape)
         return grad_a, grad_b, None, None

@@ -19,17 +19,18 @@ def is_plain(out: Tensor, like: Tensor) -> bool:
     )
 
 
-def is_direct(out: Tensor, *inputs: Tensor) -> bool:
+def is_direct(out: Tensor) -> bool:
     """Whether a kernel can write straight into `out`."""
-    dense = out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
-    return dense and not any(_spans_meet(out, each) for each in inputs)
+    return out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
 
 
-def refuse_overlap(out: Tensor, *inputs: Tensor) -> None:
-    """Raise on a certain overlap. Views that merely interleave, like the halves of each row, are allowed."""
-    for each in inputs if _has_memory(out) else ():
-        if _spans_meet(out, each) and (out.data_ptr() == each.data_ptr() or (_is_dense(out) and _is_dense(each))):
-            raise RuntimeError("`out` overlaps an input, which would be overwritten while it is read; clone the input")
+def interleaves(out: Tensor, tensor: Tensor) -> bool:
+    """Whether an input lies among `out`'s elements, as the other half of each row would. A sure overlap raises."""
+    if not (_has_memory(out) and _spans_meet(out, tensor)):
+        return False
+    if out.data_ptr() == tensor.data_ptr() or (_is_dense(out) and _is_dense(tensor)):
+        raise RuntimeError("`out` overlaps an input, which would be overwritten while it is read; clone the input")
+    return True
 
 
 def fitted(out: Tensor, shape: Sequence[int]) -> Tensor:

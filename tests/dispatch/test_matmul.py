@@ -87,6 +87,17 @@ def test_second_derivatives():
     assert_near(second(dispatch.matmul), second(torch.matmul))
 
 
+def test_gradients_that_autograd_has_batched_or_left_without_memory():
+    a, b = (randn(8, 8, dtype=torch.float32, requires_grad=True) for _ in "ab")
+    dispatch.matmul(a, b).sgn().sum().backward()
+    assert a.grad.eq(0).all()
+    ours, theirs = (
+        torch.autograd.functional.hessian(lambda x, matmul=matmul: matmul(x, x.T).sum(), a, vectorize=True)
+        for matmul in (dispatch.matmul, torch.matmul)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_a_frozen_input_costs_no_gradient_and_a_weight_s_has_its_layout():
     weight = torch.nn.Parameter(randn(32, 16))
     with runs(predicted=2):
@@ -201,6 +212,8 @@ def test_out_follows_torch_s_rules():
         dispatch.matmul(a, a, out=ones(16, 16, dtype=torch.float32))
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         dispatch.matmul(a.clone().requires_grad_(), a, out=ones(16, 16))
+    with pytest.raises(TypeError, match="must be Tensor"):
+        dispatch.matmul(a, a, out=[1])
     with pytest.raises(RuntimeError, match="single memory location"):
         dispatch.matmul(a, a, out=ones(1, 16).expand(16, 16))
 
@@ -214,6 +227,9 @@ def test_out_may_not_overlap_an_input(use):
             dispatch.matmul(a, b, out=out)
     left, right = randn(16, 32).chunk(2, dim=1)
     assert_product(dispatch.matmul(left, b, out=right), left, b)
+    wide, b = randn(129, 256, dtype=torch.float32), randn(128, 128, dtype=torch.float32)
+    before = wide[:-1, :128].clone()  # These two overlap, but their strides hide it.
+    assert_product(dispatch.matmul(wide[:-1, :128], b, out=wide[1:, :128]), before, b)
 
 
 class Subclass(torch.Tensor):
@@ -259,8 +275,11 @@ def test_inference_mode():
         assert_product(dispatch.matmul(a, a, out=ones(16, 16)), a, a)
 
 
-@pytest.mark.parametrize("precision", [None, "ieee"])
-def test_torch_compile_takes_it_in_one_graph(precision):
+@pytest.mark.parametrize(("precision", "configured"), [(None, None), ("ieee", None), (None, "ieee")])
+def test_torch_compile_takes_it_in_one_graph_and_keeps_its_precision(precision, configured):
+    torch.compiler.reset()
+    dispatch.configure(precision=configured)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision or configured else "ieee"
     function = torch.compile(
         lambda a, b: dispatch.matmul(a, b, precision=precision), fullgraph=True, dynamic=True, backend="aot_eager"
     )

@@ -18,7 +18,7 @@ from autotune.tuning.precompile import precompile
 from autotune.tuning.sweep import Result, State, obstacle, refuse_slow_interpretation, sweep
 from autotune.tuning.targets import Target, other_processes, why_no_gpu
 from autotune.workloads.task import Task
-from tuning_db import Store
+from tuning_db import MissingDatabaseError, Store
 
 
 def announce(targets: Sequence[Target], asked: bool) -> None:
@@ -42,7 +42,10 @@ def run(tasks: Sequence[Task], targets: Sequence[Target], options: Options, data
 
 
 def plan(tasks: Sequence[Task], targets: Sequence[Target], options: Options, database: Path) -> None:
-    with Store(database) if database.exists() else contextlib.nullcontext() as store:
+    with contextlib.ExitStack() as stack:
+        store = None
+        with contextlib.suppress(MissingDatabaseError):
+            store = stack.enter_context(Store(database))
         for gpu, _ in targets:
             lines, trials = [], 0
             for task in tasks:
@@ -104,7 +107,8 @@ def _run_on(target: Target, tasks: Sequence[Task], options: Options, store: Stor
     trials = sum(result.trials for result in results)
     note(f"{counts}; {trials} trials in {time.monotonic() - started:.0f} s; stored in {store.path}")
     if states[State.UNREACHED]:
-        note("the same command goes on with the buckets that ran out of time")
+        advice = "the same command goes on with the rest" if trials else "starting up took all of it; allow more"
+        note(f"the budget ran out: {advice}")
     return results
 
 

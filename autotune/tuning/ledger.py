@@ -1,7 +1,7 @@
 """One sweep's reads and writes, in configs and problems and not in rows."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from typing import Any
 
@@ -13,7 +13,7 @@ from autotune.tuning.playoff import Verdict
 from autotune.validity import TRITON, defect, staleness
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
-from tuning_db import Finalist, GpuRecord, Status, Store, Trial, Winner
+from tuning_db import Finalist, GpuRecord, Store, Trial, Winner
 
 HISTORY = 30_000
 """The newest trials that a search learns from."""
@@ -59,7 +59,7 @@ class Ledger:
             if trial.problem == problem.fields and (trial.sweep_id or 0) >= self._since and not staleness(trial, op):
                 with contextlib.suppress(ValueError):
                     config = op.config(trial.family, trial.config)
-                    outcomes[config] = Outcome(Status(trial.status), trial.time_us, trial.reason)
+                    outcomes[config] = Outcome(trial.status, trial.time_us, trial.reason)
         return {config: outcome for config, outcome in outcomes.items() if op.fits(problem, config, self._gpu)}
 
     def history(self, op: AnyOp) -> Iterator[Observation]:
@@ -71,11 +71,8 @@ class Ledger:
                     config = op.config(trial.family, trial.config)
                     yield Observation(gpu, op.problem(trial.problem), config, trial.time_us)
 
-    def add_trials(self, op: AnyOp, problem: Problem, outcomes: Mapping[Config, Outcome]) -> None:
-        if outcomes:
-            self._store.add_trials(
-                Trial(**self._subject(op, problem, config), **outcome._asdict()) for config, outcome in outcomes.items()
-            )
+    def add_trial(self, op: AnyOp, problem: Problem, config: Config, outcome: Outcome) -> None:
+        self._store.add_trials([Trial(**self._subject(op, problem, config), **outcome._asdict())])
 
     def crown(self, op: AnyOp, problem: Problem, verdict: Verdict) -> Winner:
         standings, theirs = verdict.standings, verdict.standings.torch

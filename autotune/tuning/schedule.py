@@ -31,8 +31,7 @@ async def within_budget(jobs: Sequence[Job], width: int, deadline: float, progre
     span = deadline - time.monotonic()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(span * (1 + GRACE)):
-            searched = span > 0
-            while searched:
+            while time.monotonic() < deadline:
                 searched = False
                 while await _wave(jobs, width, deadline):
                     searched = True
@@ -40,6 +39,10 @@ async def within_budget(jobs: Sequence[Job], width: int, deadline: float, progre
                 for job in sorted(jobs, key=_weight, reverse=True):
                     await job.decide()
                     progress(1 - (deadline - time.monotonic()) / span)
+                if not searched:
+                    if not any(job.stalled for job in jobs):
+                        break
+                    await asyncio.sleep(0.1)
 
 
 async def _wave(jobs: Sequence[Job], width: int, deadline: float) -> bool:
@@ -50,20 +53,18 @@ async def _wave(jobs: Sequence[Job], width: int, deadline: float) -> bool:
         return deadline - time.monotonic() - sum(job.playoff_seconds for job in owed)
 
     dealt: Counter[Job] = Counter()
+    open_ = [job for job in jobs if not job.stalled]
     for _ in range(width):
         spare = slack()
-        open_ = [
-            job for job in jobs if job.remaining > dealt[job] and spare > (0 if job in owed else job.playoff_seconds)
-        ]
+        open_ = [job for job in open_ if job.remaining > dealt[job] and spare > (job not in owed) * job.playoff_seconds]
         if not open_:
             break
         # A search gains most from its first trials, so trials grow only with the cube root of a bucket's weight.
         neediest = max(open_, key=lambda job: _weight(job) / (len(job.outcomes) + dealt[job] + ROUND) ** 3)
         dealt[neediest] += ROUND
         owed.add(neediest)
-    before = [job.remaining for job in dealt]
     await _together(job.explore(count, slack) for job, count in dealt.items())
-    return before != [job.remaining for job in dealt]
+    return bool(dealt)
 
 
 def _weight(job: Job) -> float:

@@ -30,6 +30,7 @@ INTERPRETER_LIMIT_US = 2e6
 
 class State(StrEnum):
     TUNED = "tuned"
+    RETIMED = "re-timed from old finalists"
     KEPT = "already tuned"
     SKIPPED = "skipped"
     FAILED = "failed"
@@ -75,12 +76,12 @@ def obstacle(task: Task, gpu: Gpu) -> str | None:
         return reason
     if task.problem.footprint > gpu.memory_bytes:
         return f"it needs about {task.problem.footprint / 2**30:.0f} GiB, and {gpu.name} has {gpu.memory_bytes >> 30}"
-    return None if task.op.space(task.problem, gpu) else "no config fits it"
+    return None
 
 
 def refuse_slow_interpretation(tasks: Iterable[Task], gpu: Gpu) -> None:
     for task in tasks if gpu.interpreted else ():
-        if not task.op.uncovered(task.problem, gpu) and _estimate_us(task, gpu) > INTERPRETER_LIMIT_US:
+        if not task.op.uncovered(task.problem, gpu) and task.op.least_cost(task.problem, gpu) > INTERPRETER_LIMIT_US:
             raise UsageError(
                 f"{task.problem} would take the CPU interpreter minutes. Sweep it on a GPU, try a shape such as "
                 "64x64x64, or see the plan with --gpu h100 --dry-run"
@@ -108,7 +109,7 @@ async def _tune(
     try:
         if options.deadline is None:
             # The weightiest first, in case the sweep is stopped.
-            ordered = sorted(tasks, key=lambda task: task.count * task.problem.footprint, reverse=True)
+            ordered = sorted(tasks, key=lambda task: task.count * task.op.least_cost(task.problem, gpu), reverse=True)
             size = EXHAUSTIVE_ROUND if options.sampler is Sampler.EXHAUSTIVE and not gpu.interpreted else ROUND
             await schedule.in_turn((Job(task, rig) for task in ordered), width, size, finished)
         else:
@@ -123,17 +124,13 @@ async def _tune(
 
 def _result(job: Job) -> Result:
     if job.winner:
-        return Result(job.task, State.TUNED, job.winner, job.new_trials)
+        return Result(job.task, State.RETIMED if job.retimes else State.TUNED, job.winner, job.new_trials)
     if job.obstacle:
         return Result(job.task, State.SKIPPED, None, job.new_trials, job.obstacle)
     if job.remaining or job.undecided:
         return Result(job.task, State.UNREACHED, None, job.new_trials)
     reason = next(reversed(job.outcomes.values())).reason
     return Result(job.task, State.FAILED, None, job.new_trials, f"none of {len(job.outcomes)} configs worked: {reason}")
-
-
-def _estimate_us(task: Task, gpu: Gpu) -> float:
-    return min((task.op.cost(task.problem, each, gpu) for each in task.op.space(task.problem, gpu)), default=1e99)
 
 
 def _request(tasks: Iterable[Task], options: Options) -> str:

@@ -116,6 +116,10 @@ class Op(ABC, Generic[P, C]):
         """Estimated microseconds. Without a model of its own, an op's configs all look alike at first."""
         return 1.0
 
+    def least_cost(self, problem: P, gpu: Gpu) -> float:
+        """Roughly the best config's microseconds. Asked of every bucket up front, so worth a quicker answer."""
+        return min((self.cost(problem, config, gpu) for config in self.space(problem, gpu)), default=0.0)
+
     def features(self, problem: P, config: C, gpu: Gpu) -> list[float]:
         """Numbers that predict speed across problems and GPUs. Without any, a search learns from its own trials."""
         return []

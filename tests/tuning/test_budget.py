@@ -18,6 +18,8 @@ class Clock:
 class FakeJob:
     """A trial takes 0.1 s. A play-off takes 1 s, and is expected to take `guess` until one has been held."""
 
+    stalled = False
+
     def __init__(self, clock, count, time_us=10, configs=10_000, guess=2.0):
         self.clock, self.task, self.time_us = clock, SimpleNamespace(count=count), time_us
         self.remaining, self.outcomes, self.undecided, self.playoff_seconds = configs, [], False, guess

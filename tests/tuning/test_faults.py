@@ -1,13 +1,17 @@
 """Bad configs, met by real worker processes."""
 
 import asyncio
+import time
 import uuid
 
 import pytest
 
+from autotune.tuning import job
+from autotune.tuning.child import Outcome
 from autotune.tuning.compilers import Compilers
 from autotune.tuning.options import Options, Sampler
 from autotune.tuning.sweep import State, sweep
+from autotune.tuning.worker import Worker
 from autotune.workloads.task import Task
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gpu import KNOWN_GPUS
@@ -56,10 +60,43 @@ def test_a_config_that_takes_its_worker_down_is_recorded_and_the_search_goes_on(
     assert [finalist["config"]["fault"] for finalist in result.winner.finalists] == [Fault.NONE] * 2
 
 
-def test_a_bucket_where_nothing_works_fails_with_the_reason(db):
-    result, _ = tune(db, Fault.WRITES_HALF, Fault.ONE_WRONG, trials=1)
-    assert (result.state, result.trials) == (State.FAILED, 2)
-    assert "elements are wrong" in result.note
+def test_a_bucket_where_nothing_works_fails_with_the_reason_and_is_tried_again_next_time(db):
+    for deadline in (None, time.monotonic() + 600):
+        result, _ = tune(db, Fault.WRITES_HALF, Fault.ONE_WRONG, Fault.SPOILS_INPUT, trials=1, deadline=deadline)
+        assert (result.state, result.trials) == (State.FAILED, 3)
+        assert "elements are wrong" in result.note
+
+
+def test_under_a_budget_a_compile_that_hangs_holds_up_no_other_trial(db, monkeypatch):
+    order, real = [], Compilers._compile
+
+    async def compile_(self, op, of, config):
+        if config.fault != Fault.HANGS_COMPILER:
+            return await real(self, op, of, config)
+        while len(order) < 2:  # Until both buckets have had their play-offs.
+            await asyncio.sleep(0.05)
+        return Outcome(Status.TIMEOUT, reason="hung")
+
+    monkeypatch.setattr(Compilers, "_compile", compile_)
+    monkeypatch.setattr(job, "PATIENCE", 0.2)
+    monkeypatch.setattr(Store, "crown", lambda self, winner, deposed: order.append(winner))
+    tasks = [Task(DOUBLING, vector(Fault.HANGS_COMPILER, Fault.NONE), 100), Task(DOUBLING, vector(Fault.NONE))]
+    with Store(db, writable=True) as store:
+        results = sweep(tasks, TARGET, store, Options(deadline=time.monotonic() + 120))
+    assert [(result.state, result.trials) for result in results] == [(State.TUNED, 3), (State.TUNED, 2)]
+
+
+def test_a_trial_is_stored_before_the_next_one_starts(db, monkeypatch):
+    stored, real = [], Worker.trial
+
+    async def trial(self, *args):
+        with Store(db) as store:
+            stored.append(len(store.timed_trials("doubling", 10)))
+        return await real(self, *args)
+
+    monkeypatch.setattr(Worker, "trial", trial)
+    tune(db, Fault.NONE)
+    assert stored == [0, 1]
 
 
 def test_a_compiler_that_hangs_fails_or_aborts_is_replaced():

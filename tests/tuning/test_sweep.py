@@ -102,6 +102,7 @@ def test_after_an_upgrade_only_the_old_finalists_are_timed(db, change):
     for table in ("winners", "trials"):
         query(db, f"UPDATE {table} SET {change}")
     [renewed] = tune(db, trials=16)
+    assert renewed.state is State.RETIMED
     assert 0 < renewed.trials < fresh.trials / 4
     old = [finalist["config"] for finalist in fresh.winner.finalists]
     assert all(finalist["config"] in old for finalist in renewed.winner.finalists)
@@ -116,8 +117,10 @@ def test_old_finalists_that_are_no_longer_configs_mean_a_full_search(db):
     assert (result.state, result.trials) == (State.TUNED, 5)
 
 
-def test_a_budget_that_has_run_out_stores_nothing_and_a_later_sweep_goes_on(db):
-    [late] = tune(db, deadline=time.monotonic())
+def test_a_budget_that_has_run_out_lists_no_space_and_a_later_sweep_goes_on(db, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(type(GEMM), "space", None)
+        [late] = tune(db, deadline=time.monotonic())
     assert (late.state, late.trials) == (State.UNREACHED, 0)
     [result] = tune(db, deadline=time.monotonic() + 200, trials=6)
     assert (result.state, result.trials) == (State.TUNED, 6)

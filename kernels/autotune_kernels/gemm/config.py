@@ -11,6 +11,7 @@ Choices = Mapping[str, Sequence[int]]
 """The values that a family allows each knob."""
 
 DEFAULT_GROUP = 8
+INTERPRETER_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _blocks(values: Sequence[int], size: int, gpu: Gpu) -> list[int]:
     """A block that is half padding or more does nothing that the next smaller one would not."""
     blocks = [value for value in values if value == values[0] or value < 2 * size]
     # The interpreter takes as long for a small block as for a large one, so many small ones would take minutes.
-    return [block for block in blocks if block <= 64][-2:] if gpu.interpreted else blocks
+    return [block for block in blocks if block <= INTERPRETER_BLOCK][-2:] if gpu.interpreted else blocks
 
 
 def _is_promising(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from autotune_kernels.dtypes import VECTOR_BYTES
-from autotune_kernels.gemm.config import GemmConfig, cdiv
+from autotune_kernels.gemm.config import INTERPRETER_BLOCK, GemmConfig, cdiv
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 
@@ -69,6 +69,15 @@ def cost(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
     return cycles / gpu.clock_mhz
 
 
+def least_cost(problem: GemmProblem, gpu: Gpu) -> float:
+    """The roofline, in microseconds."""
+    if gpu.interpreted:
+        block = INTERPRETER_BLOCK
+        return cost(problem, GemmConfig("pointer", block, block, block, warps=4, stages=3), gpu)
+    multiply = problem.flops / (gpu.sms * _flops_per_cycle(problem, gpu))
+    return (LAUNCH + math.hypot(multiply, _memory_cycles(problem, gpu))) / gpu.clock_mhz
+
+
 def features(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> list[float]:
     """For trees, so their scale is of no account."""
     plan = schedule(problem, config, gpu)
@@ -93,13 +102,21 @@ def _uses_pointers(config: GemmConfig) -> bool:
     return config.family == "pointer"
 
 
+def _flops_per_cycle(problem: GemmProblem, gpu: Gpu) -> float:
+    if problem.precision == "ieee":
+        return FMA_FLOPS_PER_CYCLE
+    return HALF_FLOPS_PER_CYCLE.get(gpu.capability, 1024) * 2 / problem.itemsize
+
+
+def _memory_cycles(problem: GemmProblem, gpu: Gpu) -> float:
+    return problem.traffic * gpu.clock_mhz / (gpu.bandwidth_gbps * 1e3)
+
+
 def _bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu, plan: Schedule) -> tuple[float, float, float]:
     """Cycles that the busiest SM works, that it waits for loads, and that the memory needs."""
-    if problem.precision == "ieee":
-        rate: float = FMA_FLOPS_PER_CYCLE
-    else:
-        rate = HALF_FLOPS_PER_CYCLE.get(gpu.capability, 1024) * 2 / problem.itemsize
-        rate *= NARROW_MATH_SHARE if config.block_m < 64 else 1
+    rate = _flops_per_cycle(problem, gpu)
+    if config.block_m < 64 and problem.precision != "ieee":
+        rate *= NARROW_MATH_SHARE
     if _uses_pointers(config):
         rate *= POINTER_MATH_SHARE
         # Masked rows load nothing, and a narrow load takes as long to issue as a wide one.
@@ -112,5 +129,5 @@ def _bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu, plan: Schedule) 
     return (
         plan.load * steps * max(multiply, feed),
         plan.waves * steps * (LOAD_LATENCY / max(1, config.stages - 1) + STEP_OVERHEAD),
-        problem.traffic * gpu.clock_mhz / (gpu.bandwidth_gbps * 1e3),
+        _memory_cycles(problem, gpu),
     )

@@ -59,6 +59,9 @@ class Gemm(Op[GemmProblem, GemmConfig]):
     def cost(self, problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
         return model.cost(problem, config, gpu)
 
+    def least_cost(self, problem: GemmProblem, gpu: Gpu) -> float:
+        return model.least_cost(problem, gpu)
+
     def features(self, problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> list[float]:
         return model.features(problem, config, gpu)
 

@@ -15,8 +15,10 @@ from autotune_kernels.gpu import Gpu
 LAUNCH = 4100
 LOAD_LATENCY = 1170
 STEP_OVERHEAD = 95
+STEP_BUBBLE = 100
+"""Cycles of each step in which the SM neither loads nor multiplies, which is what makes short steps slow."""
 STORE_PER_ELEMENT = 0.33
-SPLIT_HANDSHAKE = 3200
+SPLIT_HANDSHAKE = 2200
 SPLIT_PER_ELEMENT = 0.23
 TMA_BYTES_PER_CYCLE = 58
 POINTER_BYTES_PER_CYCLE = 37
@@ -114,20 +116,21 @@ def _memory_cycles(problem: GemmProblem, gpu: Gpu) -> float:
 
 def _bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu, plan: Schedule) -> tuple[float, float, float]:
     """Cycles that the busiest SM works, that it waits for loads, and that the memory needs."""
+    width = max(config.block_n, 8 * config.warps)  # In a narrower tile, warps repeat each other's work.
     rate = _flops_per_cycle(problem, gpu)
     if config.block_m < 64 and problem.precision != "ieee":
         rate *= NARROW_MATH_SHARE
     if _uses_pointers(config):
         rate *= POINTER_MATH_SHARE
         # Masked rows load nothing, and a narrow load takes as long to issue as a wide one.
-        loads = min(config.block_m, problem.m) / problem.align_a + min(config.block_n, problem.n) / problem.align_b
+        loads = min(config.block_m, problem.m) / problem.align_a + min(width, problem.n) / problem.align_b
         feed = loads * config.block_k * VECTOR_BYTES / POINTER_BYTES_PER_CYCLE
     else:
         feed = config.stage_bytes(problem) / TMA_BYTES_PER_CYCLE
-    multiply = 2 * config.block_m * config.block_n * config.block_k / rate
+    multiply = 2 * config.block_m * width * config.block_k / rate
     steps = config.steps(problem)
     return (
-        plan.load * steps * max(multiply, feed),
+        plan.load * steps * (max(multiply, feed) + STEP_BUBBLE),
         plan.waves * steps * (LOAD_LATENCY / max(1, config.stages - 1) + STEP_OVERHEAD),
         _memory_cycles(problem, gpu),
     )

@@ -8,6 +8,11 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")  # Before Triton is imported.
 
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    # A sweep starts a compiler on each core it may use. Several doing so at once would miss the tests' time limits.
+    cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -56,7 +56,7 @@ def explain(
     cards = named or [target.gpu for target in find_targets(gpu, must_run=False)]
     [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note)
     for card in cards:
-        answer = choose(task.op, task.problem, card, settings, Catalog(settings, warn=id)).explanation()
+        answer = choose(task.op, task.problem, card, settings, Catalog(settings, warn=lambda _: None)).explanation()
         lines = {
             "gpu": rows.heading(card.name),
             "bucket": task.problem.bucket,

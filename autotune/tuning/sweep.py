@@ -47,7 +47,11 @@ class Result:
 
 
 def sweep(
-    tasks: Sequence[Task], target: Target, store: Store, options: Options, progress: Callable[[float], object] = id
+    tasks: Sequence[Task],
+    target: Target,
+    store: Store,
+    options: Options,
+    progress: Callable[[float], object] = lambda _: None,
 ) -> list[Result]:
     """A result for each task, in their order. `progress` is told the share of the work that is done."""
     results: dict[Task, Result] = {}

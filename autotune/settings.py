@@ -9,13 +9,14 @@ from typing import Any, Self
 import platformdirs
 
 from autotune.errors import UsageError
+from autotune_kernels.gemm.problem import PRECISIONS
 
 PathLike = str | os.PathLike[str]
 
 CHOICES = {
     "use": ("fastest", "kernels", "torch"),
     "on_miss": ("fallback", "tune", "error"),
-    "precision": ("ieee", "tf32"),
+    "precision": PRECISIONS,
 }
 
 

@@ -67,10 +67,12 @@ def compile_(tasks: Sequence[Task], targets: Sequence[Target], options: Options)
     for gpu, _ in targets:
         if gpu.interpreted:
             raise UsageError("the interpreter compiles nothing; name a card, as in --gpu a100 --compile-only")
+        fit = []
         for task in tasks:
             if reason := obstacle(task, gpu):
                 note(f"skipped {task.problem}: {reason}")
-        fit = [task for task in tasks if not obstacle(task, gpu)]
+            else:
+                fit.append(task)
         with console.progress(f"compiling for {gpu.name}", len(fit)) as update:
             failures = precompile(fit, gpu, options, update)
         lines = []

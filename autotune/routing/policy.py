@@ -100,4 +100,4 @@ def _representative(problem: Problem) -> Problem:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(op: AnyOp, problem: Problem, gpu: Gpu) -> list[Config]:
-    return sorted(op.space(problem, gpu), key=lambda config: op.cost(problem, config, gpu))[:8]
+    return op.favourites(problem, gpu)[:8]

@@ -44,13 +44,13 @@ class Ledger:
         return winner if winner and (winner.sweep_id or 0) >= self._since else None
 
     def old_finalists(self, op: AnyOp, problem: Problem) -> list[Config]:
-        """Those of the newest stale winner that can still run, the fastest first."""
+        """Those of the newest stale winner that are still configs, the fastest first."""
         stale = next((each for each in self._winners(op, problem) if staleness(each, op)), None)
         configs = []
         for entry in [vars(stale), *stale.finalists] if stale else []:
             with contextlib.suppress(KeyError, TypeError, ValueError):  # Another version's knobs.
                 configs.append(op.config(entry["family"], entry["config"]))
-        return [config for config in dict.fromkeys(configs) if op.fits(problem, config, self._gpu)]
+        return list(dict.fromkeys(configs))
 
     def earlier_trials(self, op: AnyOp, problem: Problem) -> dict[Config, Outcome]:
         """What need not be tried again."""

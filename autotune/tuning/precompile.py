@@ -1,7 +1,6 @@
 """Compiling for a GPU that need not be there. Nothing is timed, and nothing stored."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Sequence
 
 from autotune.tuning.child import Outcome
@@ -36,5 +35,5 @@ def precompile(
 
 
 def _favourites(task: Task, gpu: Gpu, options: Options) -> list[Config]:
-    configs = sorted(task.op.space(task.problem, gpu), key=functools.partial(task.op.cost, task.problem, gpu=gpu))
+    configs = task.op.favourites(task.problem, gpu)
     return configs[: options.allowance(len(configs), gpu.interpreted)]

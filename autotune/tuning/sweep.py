@@ -58,7 +58,7 @@ def sweep(
 
     ledger = Ledger(store, target.gpu)
     begin = functools.partial(ledger.begin, _request(tasks, options), options.sampler, options.retune)
-    if options.retune:
+    if options.retune:  # What is settled depends on when this retune began.
         begin()
     for task in tasks:
         if note := obstacle(task, target.gpu):
@@ -66,7 +66,8 @@ def sweep(
         elif winner := ledger.settled(task.op, task.problem):
             results[task] = Result(task, State.KEPT, winner)
     if pending := [task for task in tasks if task not in results]:
-        begin()
+        if not options.retune:  # Only now, so that a sweep with nothing to do writes nothing.
+            begin()
         with threadpool_limits(1):  # The other cores are the compilers'.
             results |= asyncio.run(_tune(pending, target, ledger, options, progress))
     if all(result.state is not State.UNREACHED for result in results.values()):

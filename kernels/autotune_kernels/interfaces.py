@@ -127,6 +127,10 @@ class Op(ABC, Generic[P, C]):
     def space(self, problem: P, gpu: Gpu) -> list[C]:
         return [config for family in self.families.values() for config in family.space(problem, gpu)]
 
+    def favourites(self, problem: P, gpu: Gpu) -> list[C]:
+        """The space, with the configs that the cost model likes best first."""
+        return sorted(self.space(problem, gpu), key=lambda config: self.cost(problem, config, gpu))
+
     def fits(self, problem: P, config: C, gpu: Gpu) -> bool:
         return config.family in self.families and self.families[config.family].fits(problem, config, gpu)
 

@@ -2,56 +2,13 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune_kernels.dtypes import ITEMSIZE
+from autotune_kernels.arguments import Descriptor, Pointer, filled
 from autotune_kernels.gpu import Gpu
-
-
-@dataclass(frozen=True)
-class Address:
-    """All that Triton reads of a tensor."""
-
-    dtype: Any
-    address: int = 0
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """A tensor that the kernel takes by its address."""
-
-    dtype: str
-    aligned: bool = True
-
-    def wrap(self, tensor: Any) -> Any:
-        return tensor
-
-    def placeholder(self) -> Address:
-        return Address(tl.dtype(self.dtype), 0 if self.aligned else ITEMSIZE[self.dtype])
-
-
-@dataclass(frozen=True)
-class Descriptor:
-    """A tensor that the kernel takes as a TMA descriptor."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    block: tuple[int, ...]
-
-    def wrap(self, tensor: Any) -> Any:
-        return TensorDescriptor(tensor, list(self.shape), list(self.strides), list(self.block))
-
-    def placeholder(self) -> Any:
-        return self.wrap(Address(tl.dtype(self.dtype)))
 
 
 @dataclass(frozen=True)
@@ -62,42 +19,59 @@ class Scratch:
     counters: int
 
 
+SCRATCH = Pointer(-2, "fp32"), Pointer(-1, "int32")
+"""The arguments for it. A launch puts these tensors after the values that it is given."""
+
+
+class Copy(NamedTuple):
+    """A kernel that runs first, from the tensor in a slot to a temporary one, which then takes the slot."""
+
+    slot: int
+    elements: int
+    call: "KernelCall"
+
+
 @dataclass(frozen=True)
 class KernelCall:
-    """The kernel's parameters are the operands, the two scratch pointers if any, the scalars, then the constants."""
+    """The kernel's parameters are the arguments, then the constants."""
 
     kernel: Any
     programs: int
-    operands: tuple[Pointer | Descriptor, ...]
-    scalars: tuple[int | None, ...]
+    arguments: tuple[Any, ...]
+    """Those of `autotune_kernels.arguments`, ints, None, constexprs, and tuples of these."""
     constants: Mapping[str, Hashable]
     warps: int
     stages: int
     pdl: bool = False
+    registers: int | None = None
+    """The most that a thread may start with."""
+    cluster: int = 1
+    """Neighbouring programs that run on neighbouring SMs. Only the launch knows: each is compiled as one alone."""
     scratch: Scratch | None = None
+    copies: tuple[Copy, ...] = ()
 
     @property
     def variant(self) -> Hashable:
-        """Equal for calls that share a binary, given that the kernel does not specialise on its scalars."""
-        operands = tuple((each.dtype, each.block) if isinstance(each, Descriptor) else each for each in self.operands)
-        return self.kernel.fn, operands, tuple(self.constants.items()), self.warps, self.stages, self.pdl
+        """Equal for calls that share their binaries, given that the kernel does not specialise on bare ints."""
+        arguments = tuple(int if isinstance(each, int) else _specialisation(each) for each in self.arguments)
+        options = self.warps, self.stages, self.pdl, self.registers
+        copies = tuple(copy.call.variant for copy in self.copies)
+        return self.kernel.fn, arguments, tuple(self.constants.items()), options, copies
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "launch_pdl": self.pdl,
+            "maxnreg": self.registers,
+            "enable_fp_fusion": True,  # Triton 3.9 turned the default off.
+        }
 
     def compile(self) -> Any:
         """Compile for the current device, or fetch from Triton's cache."""
-        tensors = [operand.placeholder() for operand in self.operands]
-        if self.scratch:
-            tensors += [Address(tl.float32), Address(tl.int32)]
-        return self.kernel.run(
-            *tensors,
-            *self.scalars,
-            **self.constants,
-            grid=(self.programs,),
-            warmup=True,
-            num_warps=self.warps,
-            num_stages=self.stages,
-            launch_pdl=self.pdl,
-            enable_fp_fusion=True,  # Triton 3.9 turned the default off.
-        )
+        arguments = filled(self.arguments)
+        return self.kernel.run(*arguments, **self.constants, **self.options, grid=(self.programs,), warmup=True)
 
     def compile_for(self, gpu: Gpu) -> Any:
         """Compile with no GPU, filling the cache entry that a launch will look for.
@@ -105,10 +79,23 @@ class KernelCall:
         This replaces Triton's driver for good: the process can launch nothing afterwards.
         """
         triton.runtime.driver.set_active(_StandInDriver(gpu.capability))
+        for copy in self.copies:
+            copy.call.compile()
         compiled = self.compile()
         if compiled.metadata.shared > gpu.shared_bytes:  # Triton itself only notices when it loads the kernel.
             raise triton.OutOfResources(compiled.metadata.shared, gpu.shared_bytes, "shared memory")
         return compiled
+
+
+def _specialisation(argument: Any) -> Hashable:
+    """What Triton compiles in. Inside a tuple it specialises on ints, whatever `do_not_specialize` says."""
+    if isinstance(argument, tuple):
+        return tuple(map(_specialisation, argument))
+    if isinstance(argument, Descriptor):
+        return argument.dtype, argument.block
+    if isinstance(argument, int):
+        return argument == 1, argument % 16 == 0
+    return argument  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

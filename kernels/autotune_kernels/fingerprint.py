@@ -13,11 +13,13 @@ import tokenize
 from collections.abc import Callable
 from typing import Any
 
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITCallable, KernelInterface
+
+_JITTED = JITCallable, KernelInterface
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """Digest a function and all it names, directly or not: jitted functions, and plain ones of its own module."""
+    """Digest a function and all it names, directly or not: jitted functions, and plain ones of its own package."""
     sources: dict[Callable[..., Any], str] = {}
     pending = [_unwrapped(function)]
     while pending:
@@ -29,7 +31,7 @@ def fingerprint(function: Callable[..., Any]) -> str:
 
 
 def _unwrapped(function: Any) -> Any:
-    return function.fn if isinstance(function, KernelInterface) else function
+    return function.fn if isinstance(function, _JITTED) else function
 
 
 def _dependencies(function: Callable[..., Any]) -> list[Callable[..., Any]]:
@@ -38,8 +40,12 @@ def _dependencies(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     return [
         _unwrapped(value)
         for value in named
-        if isinstance(value, KernelInterface) or (inspect.isfunction(value) and value.__module__ == function.__module__)
+        if isinstance(value, _JITTED) or (inspect.isfunction(value) and _package(value) == _package(function))
     ]
+
+
+def _package(function: Callable[..., Any]) -> str:
+    return function.__module__.rpartition(".")[0] or function.__module__
 
 
 def _bare_source(function: Callable[..., Any]) -> str:

@@ -39,6 +39,15 @@ class Gpu:
         """Programmatic dependent launch: a kernel may start up while the one before it drains."""
         return self.capability >= 90
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89 or self.interpreted
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper alone: Blackwell replaced the instruction."""
+        return self.capability == 90
+
     def room_for(self, shared_bytes: int) -> int:
         """How many programs that use this much shared memory an SM can hold."""
         return (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)

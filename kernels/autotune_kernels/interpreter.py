@@ -9,18 +9,19 @@ import torch
 import triton
 
 from autotune_kernels import scratch
+from autotune_kernels.arguments import filled
 from autotune_kernels.call import KernelCall
 
 _lock = threading.Lock()  # The interpreter patches triton.language while it runs.
 
 
 def interpreted_launch(call: KernelCall, device: torch.device) -> Callable[..., None]:
-    def launch(*tensors: torch.Tensor) -> None:
+    def launch(*values: Any) -> None:
         # The interpreter copies every argument back onto itself, which autograd must not take for a change.
-        operands = [operand.wrap(tensor.data) for operand, tensor in zip(call.operands, tensors, strict=True)]
-        workspace = scratch.allocate(call.scratch, device) if call.scratch else ()
+        values = tuple(each.data if isinstance(each, torch.Tensor) else each for each in values)
+        values += scratch.allocate(call.scratch, device) if call.scratch else ()
         with _lock, _mended_loops() if triton.__version__.startswith("3.6.") else contextlib.nullcontext():
-            call.kernel[(call.programs,)](*operands, *workspace, *call.scalars, **call.constants)
+            call.kernel[(call.programs,)](*filled(call.arguments, values), **call.constants)
 
     return launch
 

@@ -18,7 +18,6 @@ class Workspace(NamedTuple):
     """The graph capture that owns this, or 0."""
     size: Scratch
     tensors: tuple[torch.Tensor, torch.Tensor]
-    addresses: tuple[int, int]
 
 
 _workspaces: dict[tuple[int, int, bool], Workspace] = {}
@@ -41,8 +40,7 @@ def workspace_for(size: Scratch, device: int, stream: int) -> Workspace:
         if held.size.floats >= size.floats and held.size.counters >= size.counters:
             return held
         size = Scratch(max(held.size.floats, size.floats), max(held.size.counters, size.counters))
-    floats, counters = tensors = allocate(size, torch.device("cuda", device))
-    held = _workspaces[key] = Workspace(capture, size, tensors, (floats.data_ptr(), counters.data_ptr()))
+    held = _workspaces[key] = Workspace(capture, size, allocate(size, torch.device("cuda", device)))
     return held
 
 

@@ -10,11 +10,13 @@ import pytest
 from autotune.tuning.process import Process, ProcessError
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import Epilogue
 from autotune_kernels.gpu import KNOWN_GPUS
-from support import ROOT, compiling, problem
+from support import ROOT, compiling, hopper, problem
 
 A100, H100, L4 = KNOWN_GPUS["a100"], KNOWN_GPUS["h100"], KNOWN_GPUS["l4"]
 POINTER, TMA = GemmConfig("pointer", 64, 64, 64, 4, 3), GemmConfig("tma", 128, 128, 64, 4, 4)
+HOPPER = hopper(128, 160, 64, 8, 4, split_k=2)
 NO_GPU = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -78,10 +80,46 @@ def test_hopper_waits_for_its_inputs_first_and_keeps_wgmma_in_flight(compiled, c
     assert ("UTMALDG" in kernel.sass) == (config is TMA)
 
 
+GLUON = {
+    "in parts": (problem(1024, 1280, 8192, "bf16", "NT"), HOPPER),
+    "A in registers": (problem(4096, 1280, 1024, layout="TN"), hopper(128, 320, 64, 8, 3, in_flight=1)),
+    "three groups, odd sizes": (problem(999, 1001, 1003), hopper(192, 256, 64, 12, 3, in_flight=1)),
+    "gated": (problem(512, 512, 512, epilogue=Epilogue(activation="gelu", gated=True)), hopper(64, 32, 128, 4, 4)),
+}
+
+
+@pytest.mark.parametrize(("of", "config"), GLUON.values(), ids=GLUON)
+def test_gluon_s_wgmmas_are_not_serialised_and_nothing_spills(compiled, of, config):
+    assert GEMM.fits(of, config, H100)
+    kernel = compiled(of, config, H100)
+    assert kernel.sass.count("WARPGROUP.DEPBAR") <= kernel.sass.count("HGMMA") / 2
+    assert "STACK:0" in kernel.sass
+    assert "UTMALDG" in kernel.sass
+
+
+@pytest.mark.parametrize(
+    "config", [POINTER, TMA, hopper(128, 256, 128, 8, 4, in_flight=1)], ids=lambda each: each.family
+)
+def test_fp8_sums_are_moved_to_fp32(compiled, config):
+    sass = compiled(
+        problem(512, 512, 512, "fp8e4m3", "NT", epilogue=Epilogue(scales="row", out_dtype="bf16")), config, H100
+    ).sass
+    assert "QGMMA" in sass
+    assert sass.count("FADD") >= config.block_m * config.block_n / (32 * config.warps)
+
+
+def test_relu_keeps_nan_and_precise_stays_off_the_tensor_cores(compiled):
+    of = problem(dtype="fp32", precision="precise", epilogue=Epilogue(activation="relu"))
+    ptx = compiled(of, replace(POINTER, block_k=16), A100).ptx.split(".section")[0]
+    assert "max.NaN.f32" in ptx
+    assert "mma" not in ptx
+
+
 @pytest.mark.parametrize(("layout", "tokens"), [("NT", "m"), ("TN", "k")])
 def test_a_new_token_count_compiles_nothing(compiled, layout, tokens):
     problems = [problem(layout=layout).resized(tokens, size) for size in (49, 64)]
-    assert len({compiled(each, POINTER, H100).hash for each in problems}) == 1
+    for config in (POINTER, hopper(64, 64, 64, 4, 3)):
+        assert len({compiled(each, config, H100).hash for each in problems}) == 1
 
 
 def test_a_config_that_overflows_shared_memory_is_never_tried(compiled):
@@ -102,9 +140,12 @@ def test_each_family_s_favourite_compiles_within_the_card_s_limits(compiled, nam
             assert 0 < compiled(large, favourite, gpu).shared <= gpu.shared_bytes
 
 
-@pytest.mark.parametrize("config", [POINTER, replace(POINTER, split_k=3), TMA], ids=["pointer", "split", "tma"])
+@pytest.mark.parametrize(
+    "config", [POINTER, replace(POINTER, split_k=3), TMA, HOPPER], ids=["pointer", "split", "tma", "hopper"]
+)
 def test_a_bound_launch_sends_the_driver_what_triton_would(launches, config):
-    first, second, again = launches(problem(200, 136, 512, layout="NT", batch=2), config, H100)
+    of = problem(200, 136, 512, layout="NT", batch=2, epilogue=Epilogue(bias=True, residual=True))
+    first, second, again = launches(of, config, H100)
     assert first[0] != second[0]
     assert first == again
     for theirs, ours in (first, second):

@@ -10,25 +10,16 @@ from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.operands import pose
 from autotune_kernels.gemm.problem import LAYOUTS
-from autotune_kernels.launch import bind
-from support import DEVICE, GPU, SMALL, assert_product, needs_gpu, ones, problem, randn
+from support import DEVICE, GPU, SMALL, assert_product, hopper, needs_gpu, ones, problem, randn, run
 
 SPLIT, TMA = replace(SMALL, split_k=3), GemmConfig("tma", 64, 32, 32, 4, 3)
-every_kernel = pytest.mark.parametrize("config", [SMALL, SPLIT, TMA], ids=["pointer", "split", "tma"])
+HOPPER = hopper(64, 48, 32, 4, 3)
+every_kernel = pytest.mark.parametrize("config", [SMALL, SPLIT, TMA, HOPPER], ids=["pointer", "split", "tma", "hopper"])
 
 
 def multiply(a, b, config, precision=None):
-    """Into the middle of a poisoned buffer, whose margins must stay as they were."""
-    if config.family == "tma" and not GPU.has_tma:
-        pytest.skip("needs sm90")
     product = pose(a, b, precision)
-    assert GEMM.fits(product.problem, config, GPU)
-    buffer = torch.full((torch.Size(product.shape).numel() + 128,), torch.nan, dtype=a.dtype, device=DEVICE)
-    result = buffer[64:-64].view(product.shape)
-    bind(GEMM.call(product.problem, config, GPU), DEVICE)(a, b, result)
-    assert buffer[:64].isnan().all()
-    assert buffer[-64:].isnan().all()
-    return result
+    return run(product.problem, config, a, b).view(product.shape)
 
 
 def operands(of):
@@ -39,12 +30,12 @@ def operands(of):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=needs_gpu), "fp32"])
 def test_ragged_tiles_in_every_layout_and_dtype(config, layout, dtype):
-    precision = "tf32" if dtype == "fp32" and config is TMA else None
+    precision = "tf32" if dtype == "fp32" and config.family != "pointer" else None
     a, b = operands(problem(72, 40, 104, dtype, layout))
     assert_product(multiply(a, b, config, precision), a, b, precision)
 
 
-@pytest.mark.parametrize("config", [SMALL, SPLIT], ids=["pointer", "split"])
+@pytest.mark.parametrize("config", [SMALL, SPLIT, HOPPER], ids=["pointer", "split", "hopper"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("sizes", [(33, 35, 37), (34, 38, 100), (1, 1, 1)], ids=str)
 def test_unaligned_sizes(config, layout, sizes):
@@ -59,7 +50,7 @@ def test_batches_that_are_dense_shared_or_interleaved(config):
         assert_product(multiply(a, b, config), a, b)
 
 
-@pytest.mark.parametrize("config", [replace(SMALL, block_m=16), TMA, replace(TMA, per_sm=2)], ids=str)
+@pytest.mark.parametrize("config", [replace(SMALL, block_m=16), TMA, replace(TMA, per_sm=2), HOPPER], ids=str)
 def test_tile_order_covers_a_last_band_that_is_short(config):
     a, b = randn(2, 5 * config.block_m + 1, 32), randn(2, 32, 72)
     assert_product(multiply(a, b, replace(config, group_m=4)), a, b)
@@ -100,6 +91,11 @@ def test_an_output_past_32_bits(config):
     config = replace(config, split_k=1)
     a, b = randn(2**16 + 8, 32), randn(32, 2**15)
     assert_product(multiply(a, b, config)[-100:], a[-100:], b)
+
+
+def test_a_tile_in_more_parts_than_are_read_back_at_once():
+    a, b = operands(problem(5, 7, 1000))
+    assert_product(multiply(a, b, replace(SMALL, split_k=16)), a, b)
 
 
 @needs_gpu

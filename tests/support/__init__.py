@@ -1,5 +1,7 @@
 """What the tests share."""
 
+import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -10,13 +12,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from autotune import dispatch
 from autotune.tuning.targets import Target
 from autotune.validity import TRITON
 from autotune_kernels.devices import INTERPRETING, gpu_of
+from autotune_kernels.dtypes import TORCH_NAMES
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.ladder import rung_of
+from autotune_kernels.launch import bind
 from tuning_db import GpuRecord, Store, Winner
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() and not INTERPRETING else "cpu")
@@ -29,7 +34,7 @@ needs_gpu = pytest.mark.skipif(INTERPRETING, reason="needs a GPU")
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests a machine without a GPU")
 
 # Of an element's error, as a share of its magnitude plus the result's RMS: the dtype's rounding, with some room.
-TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1e-2, torch.float32: 2e-5, "tf32": 1e-2}
+TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1e-2, torch.float32: 2e-5, "tf32": 1e-2, "fp8e4m3": 5e-3}
 
 
 def randn(*shape, dtype=torch.float16, **options):
@@ -51,8 +56,43 @@ def assert_product(result, a, b, kind=None):
     assert_near(result, a.double() @ b.double(), kind)
 
 
+@contextlib.contextmanager
+def runs(**expected):
+    """The dispatcher's calls in this block, by source."""
+    before = dispatch.stats()
+    yield
+    assert {name: now - before[name] for name, now in dispatch.stats().items() if now > before[name]} == expected
+
+
+def hopper(*tile, in_flight=2, pitch=16, **knobs):
+    return GemmConfig("hopper", *tile, in_flight=in_flight, pitch=pitch, **knobs)
+
+
 def problem(m=64, n=64, k=64, dtype="fp16", layout="NN", **more):
     return GemmProblem.dense(m, n, k, dtype=dtype, layout=layout, **more)
+
+
+def run(of, config, *inputs):
+    """Into the middle of a poisoned buffer, whose margins must stay as they were."""
+    lacking = {"tma": not GPU.has_tma, "hopper": not GPU.has_wgmma}.get(config.family) and f"the {config.family} family"
+    if reason := GEMM.uncovered(of, GPU) or (lacking and f"needs a GPU for {lacking}"):
+        pytest.skip(reason)
+    assert GEMM.fits(of, config, GPU)
+    shape = (of.batch, of.m, of.n)[of.batch == 1 :]
+    dtype = getattr(torch, TORCH_NAMES[of.out_dtype])
+    buffer = torch.full((math.prod(shape) + 128,), torch.nan, dtype=dtype, device=DEVICE)
+    result = buffer[64:-64].view(shape)
+    bind(GEMM.call(of, config, GPU), DEVICE)(*inputs, result)
+    assert buffer[:64].isnan().all()
+    assert buffer[-64:].isnan().all()
+    return result
+
+
+def assert_solves(of, config):
+    harness = GEMM.harness(of, DEVICE)
+    inputs = harness.inputs()
+    kind = next((kind for kind in (of.precision, of.dtype) if kind in TOLERANCE), None)
+    assert_near(run(of, config, *inputs), harness.reference(*inputs), kind)
 
 
 def winner(of=None, config=SMALL, gpu=GPU, **changes):

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from autotune_kernels import launch, scratch
+from autotune_kernels.arguments import filled
 from autotune_kernels.gemm.op import GEMM
 
 
@@ -38,15 +39,14 @@ def launches(problem, config, gpu):
 
     call, harness = GEMM.call(problem, config, gpu), GEMM.harness(problem, torch.device("cpu"))
     workspace = scratch.allocate(call.scratch, torch.device("cpu")) if call.scratch else ()
-    scratch.workspace_for = lambda *_: SimpleNamespace(addresses=[each.data_ptr() for each in workspace])
+    scratch.workspace_for = lambda *_: SimpleNamespace(tensors=workspace)
     bound = launch.compiled_launch(call, 0, lambda device: 0)
-    options = {"num_warps": call.warps, "num_stages": call.stages, "launch_pdl": call.pdl, "enable_fp_fusion": True}
     sets, seen = [(*harness.inputs(), harness.output()) for _ in range(2)], []
     for tensors in (*sets, sets[0]):
-        operands = [operand.wrap(tensor) for operand, tensor in zip(call.operands, tensors, strict=True)]
-        kernel = call.kernel[(call.programs,)](*operands, *workspace, *call.scalars, **call.constants, **options)
+        arguments = filled(call.arguments, (*tensors, *workspace))
+        kernel = call.kernel[(call.programs,)](*arguments, **call.constants, **call.options)
         library.expect(bytes(_parameter_sizes(kernel.asm["ptx"])))
-        call.kernel[(call.programs,)](*operands, *workspace, *call.scalars, **call.constants, **options)
+        call.kernel[(call.programs,)](*arguments, **call.constants, **call.options)
         theirs = library.last_launch()
         bound(*tensors)
         seen.append((theirs, library.last_launch()))

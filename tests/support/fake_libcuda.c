@@ -1,4 +1,5 @@
 /* Enough of the CUDA driver for Triton to load and launch a kernel. A launch is written down instead of run. */
+#include <elf.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
@@ -37,8 +38,13 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **out, uint64_t
     if (attributes[i] == 3) *(uint64_t *)out[i] = address; else if (attributes[i] == 2) *(int *)out[i] = 2;
   return 0;
 }
-int cuModuleGetFunction(uintptr_t *out, void *module, const char *name) { static uintptr_t next; *out = ++next; return 0; }
-int cuModuleLoadData(uintptr_t *out, const void *image) { *out = 1; return 0; }
+int cuModuleGetFunction(uintptr_t *out, uintptr_t module, const char *name) { *out = module; return 0; }
+/* The handle is a digest of the binary, up to its section headers. */
+int cuModuleLoadData(uintptr_t *out, const unsigned char *image) {
+  *out = 1;
+  for (Elf64_Off i = 0; i < ((const Elf64_Ehdr *)image)->e_shoff; i++) *out = (*out * 31 + image[i]) % 1000000007;
+  return 0;
+}
 int cuCtxGetCurrent(uintptr_t *out) { *out = 1; return 0; }
 int cuDeviceGetAttribute(int *out, int attribute, int device) { *out = 232448; return 0; }
 int cuFuncGetAttribute(int *out, int attribute, void *function) { *out = attribute ? 0 : 1024; return 0; }

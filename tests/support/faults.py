@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from autotune_kernels.call import KernelCall, Pointer
+from autotune_kernels.arguments import Pointer
+from autotune_kernels.call import KernelCall
 from autotune_kernels.interfaces import Family, Op
 
 SIZE = 256
@@ -106,7 +107,7 @@ def call(problem, config, gpu):
             subprocess.run(["sleep", "600"], check=False)
     programs = 1 if config.fault == Fault.WRITES_HALF else problem.size // config.block
     return KernelCall(
-        double, programs, (Pointer("fp32"),) * 2, (), {"BLOCK": config.block, "FAULT": config.fault}, 4, 1
+        double, programs, (Pointer(0, "fp32"), Pointer(1, "fp32")), {"BLOCK": config.block, "FAULT": config.fault}, 4, 1
     )
 
 

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 
 Choices = Mapping[str, Sequence[int]]
-"""The values that a family allows each knob."""
+"""The values that a family allows each knob. One that it does not name is 1."""
 
 DEFAULT_GROUP = 8
 INTERPRETER_BLOCK = 64
@@ -29,9 +30,15 @@ class GemmConfig:
     per_sm: int = 1
     """Programs on each SM, in a persistent kernel."""
 
+    in_flight: int = 1
+    """Steps that a warp group has started and not seen end, where the kernel decides that and not Triton."""
+    pitch: int = 1
+    """An operand whose rows do not start on this many bytes is first copied into one whose rows do."""
+    x: int = 0
+
     @property
     def knobs(self) -> dict[str, int]:
-        return {name: value for name, value in vars(self).items() if name != "family"}
+        return {name: value for name, value in vars(self).items() if name not in ("family", "x")}
 
     def tiles(self, problem: GemmProblem) -> int:
         return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
@@ -41,40 +48,66 @@ class GemmConfig:
         return cdiv(problem.k, self.block_k * self.split_k)
 
     def stage_bytes(self, problem: GemmProblem) -> int:
-        return (self.block_m + self.block_n) * self.block_k * problem.itemsize
+        return (self.block_m + self.block_n * problem.products) * self.block_k * problem.itemsize
 
-    @property
-    def accumulators(self) -> int:
-        """fp32 registers that each thread gives to the tile."""
-        return self.block_m * self.block_n // (32 * self.warps)
+    def area(self, problem: GemmProblem) -> int:
+        """Sums in a tile."""
+        return self.block_m * self.block_n * problem.products
+
+    def accumulators(self, problem: GemmProblem) -> int:
+        """fp32 registers that each thread gives to them."""
+        return self.area(problem) // (32 * self.warps)
 
 
 def cdiv(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def tile_constants(problem: GemmProblem, config: GemmConfig) -> dict[str, int | str]:
+    blocks = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
+    return {**blocks, "LAYOUT_A": problem.layout[0], "LAYOUT_B": problem.layout[1]}
+
+
 def is_legal(problem: GemmProblem, config: GemmConfig, gpu: Gpu, choices: Choices) -> bool:
     """The limits that hold in every family."""
     return (
-        all(value in choices[knob] for knob, value in config.knobs.items())
+        all(value in choices.get(knob, (1,)) for knob, value in config.knobs.items())
         and config.stages * config.stage_bytes(problem) <= gpu.shared_bytes
         # A thread has 255 registers, and needs some for addresses and operands.
-        and config.accumulators <= 128
+        and config.accumulators(problem) <= 192
+        # No instruction sums fewer than 32 bytes of K.
+        and config.block_k * problem.itemsize >= 32
+        and (not problem.invariant or sums_in_fixed_order(problem, config, gpu))
         # The grid's first axis, and our tile numbers, are 32-bit.
         and config.tiles(problem) * config.split_k < 2**31 - 2**16
     )
 
 
+def sums_in_fixed_order(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
+    """Whether the config is one of those that give a problem the same bits, however many rows it has.
+
+    They walk K from end to end, in steps of one length, with one kind of instruction. The interpreter's sums are
+    BLAS's, whose order may depend on any of a block's sizes.
+    """
+    if gpu.interpreted:
+        return config.split_k == 1 and (config.block_m, config.block_n, config.block_k) == (32, 32, INTERPRETER_BLOCK)
+    # From sm90 on, Triton gives a tile of fewer than 64 rows the older instruction.
+    one_kind = config.block_m >= 64 or gpu.capability < 90 or problem.uses_fma
+    return config.split_k == 1 and config.block_k * problem.itemsize == 128 and one_kind
+
+
 def tilings(family: str, problem: GemmProblem, gpu: Gpu, choices: Choices) -> Iterator[GemmConfig]:
     """The tile shapes, pipelines and tile orders that stand a chance. A family adds its own knobs to these."""
     sizes = {"block_m": problem.m, "block_n": problem.n, "block_k": problem.k}
+    if problem.invariant:  # Then the rules may ask for a block that is mostly padding.
+        sizes = {knob: max(size, 128 if knob == "block_k" else 64) for knob, size in sizes.items()}
     blocks = [_blocks(choices[knob], size, gpu) for knob, size in sizes.items()]
     # The interpreter has neither warps nor a pipeline.
     warps, stages = ((4,), (3,)) if gpu.interpreted else (choices["warps"], choices["stages"])
     for knobs in itertools.product(*blocks, warps, stages):
         config = GemmConfig(family, *knobs)
         if gpu.interpreted or _is_promising(problem, config, gpu):
-            # Order matters only when the tiles take several waves and several bands.
+            # Order matters most when the tiles take several waves and several bands.
             ordered = config.tiles(problem) > gpu.sms and problem.m > DEFAULT_GROUP * config.block_m
             for group in choices["group_m"] if ordered else (DEFAULT_GROUP,):
                 yield replace(config, group_m=group)
@@ -88,17 +121,20 @@ def _blocks(values: Sequence[int], size: int, gpu: Gpu) -> list[int]:
 
 
 def _is_promising(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
-    area, stage_bytes = config.block_m * config.block_n, config.stage_bytes(problem)
+    area, stage_bytes = config.area(problem), config.stage_bytes(problem)
     row_bytes = config.block_k * problem.itemsize
     crowded = config.tiles(problem) > 2 * gpu.sms
-    if problem.precision == "ieee":
+    if problem.uses_fma:
         # The FMA units' loop is unrolled in full: past this it spills, and takes many seconds to compile.
-        if config.accumulators * config.block_k > 2048:
+        if config.accumulators(problem) * config.block_k > 2048:
             return False
     elif row_bytes < 128 and area < 128 * 64 and problem.k > config.block_k:
         return False  # Rows shorter than a cache line pay only where large tiles need the shared memory.
+    twice = problem.precision in ("tf32x3", "precise") or problem.dtype == FP8
     return not (
         row_bytes > 512
+        # Triton's own loops spill sooner than the limit, and some types hold a second sum beside the first.
+        or config.accumulators(problem) > (64 if twice else 128)
         # Eight warps would have too little each.
         or (config.warps == 8 and area < 128 * 64)
         # Two stages hide little, so they are for when three do not fit. Stages beyond the loop's length stay empty.

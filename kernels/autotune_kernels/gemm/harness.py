@@ -3,49 +3,76 @@
 import torch
 from torch import Tensor
 
-from autotune_kernels.dtypes import TORCH_NAMES
+from autotune_kernels.dtypes import FP8, TORCH_NAMES
+from autotune_kernels.gemm import eager
 from autotune_kernels.gemm.problem import GemmProblem, Strides
 
 # Twice the output's rounding step for the half types. TF32 truncates each input to 10 bits.
-ROUNDING = {"fp16": 2**-10, "bf16": 2**-7, "tf32": 2**-7, "ieee": 2**-18}
+ROUNDING = {"fp16": 2**-10, "bf16": 2**-7, "tf32": 2**-7}
+FP32_ROUNDING = 2**-18
+FP8_SUMS = 2**-8
+"""Hopper sums fp8 products in about 14 bits, 128 at a time."""
 
 
 def tolerance(problem: GemmProblem) -> float:
+    rounding = ROUNDING.get(problem.precision or problem.out_dtype, FP32_ROUNDING) + FP8_SUMS * (problem.dtype == FP8)
     # Tensor cores truncate as they accumulate, so that error grows with K itself and not with its root.
-    return ROUNDING[problem.precision or problem.dtype] + min(problem.k * 2**-26, 2**-4)
+    drift = 0 if problem.precision == "precise" else min(problem.k * 2**-26, 2**-4)
+    # An activation shrinks the RMS but not the sums' errors, and a gate multiplies each sum's error by the other sum.
+    return (rounding + drift) * (1 + (problem.epilogue.activation is not None) + 2 * problem.epilogue.gated)
 
 
 class GemmHarness:
     """For a process of its own: it sets torch's TF32 switch and draws from torch's generator."""
 
     def __init__(self, problem: GemmProblem, device: torch.device) -> None:
-        self.problem, self.device = problem, device
+        self.problem, self.device, self._names = problem, device, problem.slots[:-1]
         self.dtype: torch.dtype = getattr(torch, TORCH_NAMES[problem.dtype])
+        self.out_dtype: torch.dtype = getattr(torch, TORCH_NAMES[problem.out_dtype])
         self.tolerance = tolerance(problem)
-        torch.backends.cuda.matmul.fp32_precision = problem.precision or "ieee"
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.precision == "tf32" else "ieee"
 
     def inputs(self) -> tuple[Tensor, ...]:
-        problem = self.problem
-        return self._random(problem.m, problem.k, problem.strides_a), self._random(
-            problem.k, problem.n, problem.strides_b
-        )
+        return tuple(map(self._input, self._names))
 
     def output(self) -> Tensor:
-        return torch.empty(self._shape(self.problem.m, self.problem.n), dtype=self.dtype, device=self.device)
+        return torch.empty(self._shape(self.problem.m, self.problem.n), dtype=self.out_dtype, device=self.device)
 
     def reference(self, *inputs: Tensor) -> Tensor:
+        if self.problem.epilogue.scales:
+            return eager.dequantised_product(*inputs)
         wide = torch.float64 if self.dtype == torch.float32 else torch.float32
-        return torch.matmul(*(each.to(wide) for each in inputs))
+        named = {name: each.to(wide) for name, each in zip(self._names, inputs, strict=True)}
+        return eager.product(**named, activation=self.problem.epilogue.activation)
 
     def baseline(self, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.matmul(*inputs) if out is None else torch.matmul(*inputs, out=out)
+        fused = self.problem.epilogue
+        if len(inputs) == 2 and not fused.activation:  # The plainest call, which is also timed on the host.
+            return torch.matmul(*inputs) if out is None else torch.matmul(*inputs, out=out)
+        if fused.scales:
+            return eager.scaled_product(*inputs, out_dtype=self.out_dtype)
+        named = dict(zip(self._names, inputs, strict=True))
+        if fused.in_place and out is not None:  # Not into the input, which later trials are checked against.
+            named["residual"] = out
+        return eager.product(**named, activation=fused.activation, out=out)
 
     def _shape(self, rows: int, cols: int) -> tuple[int, ...]:
         return (self.problem.batch, rows, cols) if self.problem.batch > 1 else (rows, cols)
 
-    def _random(self, rows: int, cols: int, strides: Strides) -> Tensor:
-        shape = self._shape(rows, cols)
+    def _input(self, name: str) -> Tensor:
+        """Drawn so that outputs are near 1 at any K."""
+        m, n, k, given = self.problem.m, self.problem.n, self.problem.k, self.problem.particulars
+        if name in ("a", "b", "up"):
+            shape, strides = (self._shape(m, k), given.a) if name == "a" else (self._shape(k, n), given.b)
+            return self._operand(shape, strides, 1 if self.problem.epilogue.scales else k**-0.25)
+        if name in ("scale_a", "scale_b"):
+            shape = () if self.problem.epilogue.scales == "tensor" else (m, 1) if name == "scale_a" else (1, n)
+            return torch.empty(shape, device=self.device).uniform_(0.5, 1.5).mul_(k**-0.25)
+        return torch.randn((n,) if name == "bias" else self._shape(m, n), dtype=self.out_dtype, device=self.device)
+
+    def _operand(self, shape: tuple[int, ...], strides: Strides, deviation: float) -> Tensor:
         steps = strides[-len(shape) :]
         span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-        storage = torch.empty(span, dtype=self.dtype, device=self.device)
-        return storage.normal_(std=self.problem.k**-0.25).as_strided(shape, steps)  # Outputs are near 1 at any K.
+        # Torch draws no fp8.
+        storage = torch.empty(span, dtype=self.out_dtype, device=self.device).normal_(std=deviation).to(self.dtype)
+        return storage.as_strided(shape, steps)

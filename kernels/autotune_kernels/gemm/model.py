@@ -1,7 +1,7 @@
 """What a config should cost, from waves, traffic and occupancy alone; and the features that a search learns from.
 
 The model only has to rank configs. Its constants are in SM clock cycles, fitted to exhaustive searches on an H100;
-other GPUs enter through their own SM count, clock, bandwidth and shared memory.
+other GPUs enter through their own SM count, clock, bandwidth and shared memory. The Hopper kernel has its own.
 """
 
 import math
@@ -9,11 +9,16 @@ from dataclasses import dataclass
 
 from autotune_kernels.dtypes import VECTOR_BYTES
 from autotune_kernels.gemm.config import INTERPRETER_BLOCK, GemmConfig, cdiv
+from autotune_kernels.gemm.hopper import cost as hopper
+from autotune_kernels.gemm.pointer import narrow_loads
 from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.roofline import flops_per_cycle, memory_cycles, multiply_cycles
 from autotune_kernels.gpu import Gpu
 
 LAUNCH = 4100
 LOAD_LATENCY = 1170
+NARROW_LOAD = 30
+"""Of a load that is too narrow to be pipelined."""
 STEP_OVERHEAD = 95
 STEP_BUBBLE = 100
 """Cycles of each step in which the SM neither loads nor multiplies, which is what makes short steps slow."""
@@ -27,9 +32,8 @@ POINTER_MATH_SHARE = 0.64
 NARROW_MATH_SHARE = 0.8
 """And when a tile has fewer than the 64 rows of a wgmma."""
 
-HALF_FLOPS_PER_CYCLE = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
-"""Of one SM's tensor cores, by compute capability. Every other card has 1024."""
-FMA_FLOPS_PER_CYCLE = 256
+LEVEL = 0.84
+"""The sum ranks configs well, but overstates the best ones, which must be compared with the Hopper kernel's."""
 INTERPRETER_STEP_US = 3000
 
 
@@ -53,7 +57,7 @@ def schedule(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Schedule:
     load = cdiv(programs, gpu.sms)
     room = config.per_sm
     if _uses_pointers(config):
-        registers = (config.accumulators + 48) * 32 * config.warps
+        registers = min(255, config.accumulators(problem) + 2 * narrow_loads(problem, config) + 48) * 32 * config.warps
         room = min(gpu.room_for(config.stages * config.stage_bytes(problem)), 2**16 // registers)
     return Schedule(programs, load, max(1, min(room, load)))
 
@@ -63,12 +67,15 @@ def cost(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
     plan = schedule(problem, config, gpu)
     if gpu.interpreted:
         return INTERPRETER_STEP_US * plan.programs * (config.steps(problem) + 2)
+    if config.family == "hopper":
+        return hopper.cycles(problem, config, gpu) / gpu.clock_mhz
     # Work, waiting and memory overlap, but not perfectly: the root of their squares fits better than their maximum.
     cycles = LAUNCH + math.hypot(*_bounds(problem, config, gpu, plan))
     cycles += plan.waves * STORE_PER_ELEMENT * config.block_m * config.block_n
     if config.split_k > 1:
         cycles += SPLIT_HANDSHAKE + SPLIT_PER_ELEMENT * config.split_k * min(config.block_m, problem.m) * config.block_n
-    return cycles / gpu.clock_mhz
+        cycles += LOAD_LATENCY * ((config.split_k - 1) // 8)  # The parts are read back eight at a time.
+    return LEVEL * cycles / gpu.clock_mhz
 
 
 def least_cost(problem: GemmProblem, gpu: Gpu) -> float:
@@ -76,21 +83,23 @@ def least_cost(problem: GemmProblem, gpu: Gpu) -> float:
     if gpu.interpreted:
         block = INTERPRETER_BLOCK
         return cost(problem, GemmConfig("pointer", block, block, block, warps=4, stages=3), gpu)
-    multiply = problem.flops / (gpu.sms * _flops_per_cycle(problem, gpu))
-    return (LAUNCH + math.hypot(multiply, _memory_cycles(problem, gpu))) / gpu.clock_mhz
+    return (LAUNCH + math.hypot(multiply_cycles(problem, gpu), memory_cycles(problem.traffic, gpu))) / gpu.clock_mhz
 
 
 def features(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> list[float]:
     """For trees, so their scale is of no account."""
     plan = schedule(problem, config, gpu)
-    work, wait, memory = _bounds(problem, config, gpu, plan)
+    work, wait, memory = (
+        hopper.bounds(problem, config, gpu) if config.family == "hopper" else _bounds(problem, config, gpu, plan)
+    )
     tiles, stage_bytes = config.tiles(problem), config.stage_bytes(problem)
     return [
-        *(problem.m, problem.n, problem.k, problem.batch, problem.itemsize, problem.precision == "ieee"),
+        *(problem.m, problem.n, problem.k, problem.batch, problem.itemsize, problem.uses_fma),
         *(problem.layout[0] == "N", problem.layout[1] == "T", problem.align_a, problem.align_b, problem.align_c),
+        *(problem.products, problem.epilogue.activation is not None, problem.epilogue.residual),
         *(gpu.capability, gpu.bandwidth_gbps / gpu.sms),
         *config.knobs.values(),
-        *(plan.programs / gpu.sms, plan.resident, plan.waves, config.steps(problem), config.accumulators),
+        *(plan.programs / gpu.sms, plan.resident, plan.waves, config.steps(problem), config.accumulators(problem)),
         plan.programs / (plan.load * gpu.sms),  # How full the waves are.
         problem.batch * problem.m * problem.n / (tiles * config.block_m * config.block_n),  # What is not padding.
         *(config.block_m * config.block_n, config.block_m / config.block_n, config.block_m / problem.m),
@@ -104,33 +113,29 @@ def _uses_pointers(config: GemmConfig) -> bool:
     return config.family == "pointer"
 
 
-def _flops_per_cycle(problem: GemmProblem, gpu: Gpu) -> float:
-    if problem.precision == "ieee":
-        return FMA_FLOPS_PER_CYCLE
-    return HALF_FLOPS_PER_CYCLE.get(gpu.capability, 1024) * 2 / problem.itemsize
-
-
-def _memory_cycles(problem: GemmProblem, gpu: Gpu) -> float:
-    return problem.traffic * gpu.clock_mhz / (gpu.bandwidth_gbps * 1e3)
-
-
 def _bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu, plan: Schedule) -> tuple[float, float, float]:
     """Cycles that the busiest SM works, that it waits for loads, and that the memory needs."""
-    width = max(config.block_n, 8 * config.warps)  # In a narrower tile, warps repeat each other's work.
-    rate = _flops_per_cycle(problem, gpu)
-    if config.block_m < 64 and problem.precision != "ieee":
+    width = (
+        max(config.block_n, 8 * config.warps) * problem.products
+    )  # In a narrower tile, warps repeat each other's work.
+    rate = flops_per_cycle(problem, gpu)
+    if config.block_m < 64 and not problem.uses_fma:
         rate *= NARROW_MATH_SHARE
     if _uses_pointers(config):
         rate *= POINTER_MATH_SHARE
         # Masked rows load nothing, and a narrow load takes as long to issue as a wide one.
-        loads = min(config.block_m, problem.m) / problem.align_a + min(width, problem.n) / problem.align_b
+        loads = (
+            min(config.block_m, problem.m) / problem.align_a
+            + min(width, problem.n * problem.products) / problem.align_b
+        )
         feed = loads * config.block_k * VECTOR_BYTES / POINTER_BYTES_PER_CYCLE
     else:
         feed = config.stage_bytes(problem) / TMA_BYTES_PER_CYCLE
     multiply = 2 * config.block_m * width * config.block_k / rate
-    steps = config.steps(problem)
+    steps, narrow = config.steps(problem), narrow_loads(problem, config) if _uses_pointers(config) else 0
+    wait = LOAD_LATENCY + NARROW_LOAD * narrow if narrow else LOAD_LATENCY / max(1, config.stages - 1)
     return (
         plan.load * steps * (max(multiply, feed) + STEP_BUBBLE),
-        plan.waves * steps * (LOAD_LATENCY / max(1, config.stages - 1) + STEP_OVERHEAD),
-        _memory_cycles(problem, gpu),
+        plan.waves * steps * (wait + STEP_OVERHEAD),
+        memory_cycles(problem.traffic, gpu),
     )

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from autotune_kernels.dtypes import ITEMSIZE
+from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm import model
 from autotune_kernels.gemm.config import GemmConfig
+from autotune_kernels.gemm.hopper.family import HOPPER
 from autotune_kernels.gemm.pointer import POINTER
-from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.problem import GemmProblem, are_counts
 from autotune_kernels.gemm.tma import TMA
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Harness, Op
@@ -23,24 +24,17 @@ MAX_SIZE = 2**30
 
 class Gemm(Op[GemmProblem, GemmConfig]):
     name = "gemm"
-    families = {family.name: family for family in (POINTER, TMA)}  # noqa: RUF012
+    families = {family.name: family for family in (POINTER, TMA, HOPPER)}  # noqa: RUF012
 
     def problem(self, fields: Mapping[str, Any]) -> GemmProblem:
-        try:
-            problem = GemmProblem(**fields)
-        except TypeError as error:
-            raise ValueError(f"not a GEMM problem: {fields}") from error
-        sizes = problem.m, problem.n, problem.k, problem.batch, problem.align_a, problem.align_b
-        if not _are_counts(*sizes) or str(problem.dtype) not in ITEMSIZE or len(str(problem.layout)) != 2:
-            raise ValueError(f"not a GEMM problem: {fields}")
-        return problem
+        return GemmProblem.of_fields(fields)
 
     def config(self, family: str, knobs: Mapping[str, Any]) -> GemmConfig:
         try:
             config = GemmConfig(family, **knobs)
         except TypeError as error:
             raise ValueError(f"not a GEMM config: {knobs}") from error
-        if not _are_counts(*config.knobs.values()):
+        if not are_counts(*config.knobs.values()):
             raise ValueError(f"not a GEMM config: {knobs}")
         return config
 
@@ -50,8 +44,10 @@ class Gemm(Op[GemmProblem, GemmConfig]):
         return GemmHarness(problem, device)
 
     def uncovered(self, problem: GemmProblem, gpu: Gpu) -> str | None:
-        if gpu.interpreted and problem.dtype == "bf16":
+        if gpu.interpreted and problem.out_dtype == "bf16":
             return "Triton's interpreter computes bf16 wrongly"
+        if problem.dtype == FP8 and not gpu.has_fp8:
+            return "fp8 needs sm89 or later"
         if max(problem.m, problem.n, problem.k, problem.batch) > MAX_SIZE:
             return "the kernels take sizes up to 2^30"
         return None
@@ -64,10 +60,6 @@ class Gemm(Op[GemmProblem, GemmConfig]):
 
     def features(self, problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> list[float]:
         return model.features(problem, config, gpu)
-
-
-def _are_counts(*values: object) -> bool:
-    return all(type(value) is int and 0 < value <= 2**31 for value in values)
 
 
 GEMM = Gemm()

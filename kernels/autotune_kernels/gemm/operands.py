@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from autotune_kernels.dtypes import TORCH_NAMES, VECTOR_BYTES, vector_width
+from autotune_kernels.dtypes import FP8, TORCH_NAMES, VECTOR_BYTES, vector_width
 from autotune_kernels.gemm.problem import GemmProblem, Placement, Strides, bucket_stem
 
 DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_NAMES.items()}
@@ -23,14 +23,16 @@ class Product:
     problem: GemmProblem
     shape: tuple[int, ...]
     """The result's."""
-    copies: tuple[tuple[int, ...] | None, tuple[int, ...] | None]
-    """For an operand whose batch has no single stride, the shape to expand it to and copy it densely in."""
+    copies: Mapping[int, tuple[int, ...]]
+    """For a tensor that no strides describe, by its place among the call's: the shape to copy it densely in."""
     stems: frozenset[str]
     """How the name of any bucket starts that operands of these shapes can fall in, whatever their strides."""
+    feeds: tuple[int, ...] = (0, 1)
+    """For each of the problem's slots but the output's, the place among the call's values of the one that fills it."""
 
 
-def pose(a: Tensor, b: Tensor, precision: str | None) -> Product:
-    if a.dtype != b.dtype or a.dtype not in DTYPE_NAMES:
+def pose(a: Tensor, b: Tensor, precision: str | None = None, *, fp8: bool = False) -> Product:
+    if a.dtype != b.dtype or a.dtype not in DTYPE_NAMES or (DTYPE_NAMES[a.dtype] == FP8) != fp8:
         raise NotAProductError(f"there is no kernel for {a.dtype} with {b.dtype}")
     if 0 in (a.dim(), b.dim(), a.numel(), b.numel()):
         raise NotAProductError("an operand is empty or has no dimensions")
@@ -62,7 +64,7 @@ def pose(a: Tensor, b: Tensor, precision: str | None) -> Product:
         batch, m, left = 1, batch * m, Strides(0, row, left.col)
     placements = Placement.of(batch, m, k, left, left_width), Placement.of(batch, k, n, right, right_width)
     problem = GemmProblem.placed(m, n, k, batch, dtype, precision, *placements)
-    return Product(problem, shape, (left_copy, right_copy), stems)
+    return Product(problem, shape, {index: each for index, each in enumerate((left_copy, right_copy)) if each}, stems)
 
 
 def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:

@@ -5,92 +5,98 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from autotune_kernels.call import KernelCall, Pointer, Scratch
-from autotune_kernels.gemm.config import Choices, GemmConfig, is_legal, tilings
+from autotune_kernels.arguments import Pointer
+from autotune_kernels.call import SCRATCH, KernelCall, Scratch
+from autotune_kernels.gemm.config import Choices, GemmConfig, is_legal, tile_constants, tilings
+from autotune_kernels.gemm.epilogue import finish, fused
 from autotune_kernels.gemm.problem import GemmProblem
-from autotune_kernels.gemm.tiles import await_inputs, tile_origin
+from autotune_kernels.gemm.tiles import await_inputs, multiply, store_tile, tile_mask, tile_origin, tile_pointers
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Family
 
 
 @triton.jit
-def multiple_of(value, UNIT: tl.constexpr):
-    """Tell the compiler what the host has checked. `tl.multiple_of` is lost on a kernel's own arguments."""
-    return value // UNIT * UNIT
-
-
-@triton.jit
-def tile_pointers(ptr, batch, rows, cols, stride_b, stride_r, stride_c, LAYOUT: tl.constexpr, ALIGN: tl.constexpr):
-    ptr += batch.to(tl.int64) * multiple_of(stride_b, ALIGN)
-    rows, cols = rows.to(tl.int64)[:, None], cols.to(tl.int64)[None, :]
-    if LAYOUT != "T":
-        rows *= multiple_of(stride_r, ALIGN)
-    if LAYOUT != "N":
-        cols *= multiple_of(stride_c, ALIGN)
-    return ptr + rows + cols
-
-
-@triton.jit
-def tile_mask(rows, cols, height, width, LAYOUT: tl.constexpr, ALIGN: tl.constexpr):
-    """A load is as wide as its mask is constant, so the contiguous extent carries the alignment too."""
-    if LAYOUT == "T":
-        height = multiple_of(height, ALIGN)
+def accumulate(a, b, acc, lost, PRECISION: tl.constexpr):
+    """Under `precise`, what rounding takes from the sum in one step is given back in the next (Kahan's summation)."""
+    if PRECISION == "precise":
+        term = multiply(a, b, lost, "ieee")
+        total = acc + term
+        lost = tl.where(tl.abs(total) < float("inf"), term - (total - acc), 0.0)
     else:
-        width = multiple_of(width, ALIGN)
-    return (rows[:, None] < height) & (cols[None, :] < width)
+        total = multiply(a, b, acc, PRECISION)
+    return total, lost
 
 
 @triton.jit
-def store_split(c_ptrs, inside, acc, partials_ptr, arrivals_ptr, tile, part, split_k, MAX_SPLIT: tl.constexpr):
-    """The last part to arrive adds all parts in order: one launch, fp32 throughout, the same bits on every run."""
-    AREA: tl.constexpr = acc.shape[0] * acc.shape[1]
+def sum_parts(partials, inside, split_k, STRIDE: tl.constexpr):
+    """In order, so that the bits are the same on every run."""
+    total = tl.zeros(partials.shape, tl.float32)
+    for first in tl.range(0, split_k, 8, num_stages=1):
+        for index in tl.static_range(8):  # Unrolled, so that the loads are all in flight together.
+            wanted = tl.where(first + index < split_k, inside, False)
+            total += tl.load(partials + (first + index) * STRIDE, wanted, 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def join_parts(acc, up, inside, scratch, tile, part, split_k):
+    """Leave this part's sums in the workspace. The last part to arrive is told so, and gets the sums of all."""
+    AREA: tl.constexpr = acc.numel
+    STRIDE: tl.constexpr = AREA if up is None else 2 * AREA
     offsets = tl.arange(0, acc.shape[0])[:, None] * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
-    partials = partials_ptr + tile * split_k * AREA + offsets
-    tl.store(partials + part * AREA, acc, inside)
+    partials, arrivals = scratch[0] + tile * split_k * STRIDE + offsets, scratch[1] + tile
+    tl.store(partials + part * STRIDE, acc, inside)
+    if up is not None:
+        tl.store(partials + part * STRIDE + AREA, up, inside)
     tl.debug_barrier()  # Every thread has stored before one of them announces it.
-    if tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == split_k - 1:
-        total = tl.zeros_like(acc)
-        for index in tl.static_range(MAX_SPLIT):  # Unrolled, so that the loads are all in flight together.
-            wanted = tl.where(index < split_k, inside, False)
-            total += tl.load(partials + index * AREA, wanted, 0.0, cache_modifier=".cg")
-        tl.store(c_ptrs, total.to(c_ptrs.dtype.element_ty), inside)
-        tl.store(arrivals_ptr + tile, 0)
+    return tl.atomic_add(arrivals, 1, sem="acq_rel") == split_k - 1, partials
 
 
 # Only the constants shape the binary, so it serves every size of every bucket with the same layout and alignment.
-@triton.jit(do_not_specialize=range(5, 16))
+@triton.jit(do_not_specialize=range(6, 17))
 def pointer_gemm(
-    a_ptr, b_ptr, c_ptr, partials_ptr, arrivals_ptr,
+    a_ptr, b_ptr, up_ptr, c_ptr, fused, scratch,
     M, N, K, stride_ab, stride_am, stride_ak, stride_bb, stride_bk, stride_bn, group_m, split_k,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, MAX_SPLIT: tl.constexpr,
-    LAYOUT_A: tl.constexpr, LAYOUT_B: tl.constexpr, ALIGN_A: tl.constexpr, ALIGN_B: tl.constexpr, ALIGN_C: tl.constexpr,
-    EVEN_K: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LAYOUT_A: tl.constexpr, LAYOUT_B: tl.constexpr,
+    ALIGN_A: tl.constexpr, ALIGN_B: tl.constexpr, EVEN_K: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     tile, part, step = tl.program_id(0), 0, BLOCK_K
-    if MAX_SPLIT > 1:  # The parts of a tile take turns along K.
+    if scratch is not None:  # The parts of a tile take turns along K.
         tile, part, step = tile // split_k, tile % split_k, BLOCK_K * split_k
     batch, m0, n0 = tile_origin(tile, M, N, group_m, BLOCK_M, BLOCK_N)
     offs_m, offs_n, offs_k = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    first_k = part * BLOCK_K
-    a_ptrs = tile_pointers(a_ptr, batch, offs_m, first_k + offs_k, stride_ab, stride_am, stride_ak, LAYOUT_A, ALIGN_A)
-    b_ptrs = tile_pointers(b_ptr, batch, first_k + offs_k, offs_n, stride_bb, stride_bk, stride_bn, LAYOUT_B, ALIGN_B)
+    first_k = part * BLOCK_K + offs_k
+    a_ptrs = tile_pointers(a_ptr, batch, offs_m, first_k, stride_ab, stride_am, stride_ak, LAYOUT_A, ALIGN_A)
+    b_ptrs = tile_pointers(b_ptr, batch, first_k, offs_n, stride_bb, stride_bk, stride_bn, LAYOUT_B, ALIGN_B)
+    acc, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), None
+    lost = acc
+    if up_ptr is not None:
+        up_ptrs = tile_pointers(up_ptr, batch, first_k, offs_n, stride_bb, stride_bk, stride_bn, LAYOUT_B, ALIGN_B)
+        up, up_lost = acc, acc
 
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     await_inputs(PDL)
-    for k0 in range(first_k, K, step):
+    for k0 in range(part * BLOCK_K, K, step):
         left = BLOCK_K if EVEN_K else K - k0
         a = tl.load(a_ptrs, tile_mask(offs_m, offs_k, M, left, LAYOUT_A, ALIGN_A), 0.0)
-        b = tl.load(b_ptrs, tile_mask(offs_k, offs_n, left, N, LAYOUT_B, ALIGN_B), 0.0)
-        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        in_b = tile_mask(offs_k, offs_n, left, N, LAYOUT_B, ALIGN_B)
+        acc, lost = accumulate(a, tl.load(b_ptrs, in_b, 0.0), acc, lost, PRECISION)
         a_ptrs += step * stride_ak.to(tl.int64)
         b_ptrs += step * stride_bk.to(tl.int64)
+        if up_ptr is not None:
+            up, up_lost = accumulate(a, tl.load(up_ptrs, in_b, 0.0), up, up_lost, PRECISION)
+            up_ptrs += step * stride_bk.to(tl.int64)
 
-    c_ptrs = tile_pointers(c_ptr, batch, offs_m, offs_n, M.to(tl.int64) * N, N, 1, "N", ALIGN_C)
-    inside = tile_mask(offs_m, offs_n, M, N, "N", ALIGN_C)
-    if MAX_SPLIT > 1:
-        store_split(c_ptrs, inside, acc, partials_ptr, arrivals_ptr, tile, part, split_k, MAX_SPLIT)
-    else:
-        tl.store(c_ptrs, acc.to(c_ptr.dtype.element_ty), inside)
+    if scratch is not None:
+        inside = tile_mask(offs_m, offs_n, M, N + 3, "N", 4)
+        last, partials = join_parts(acc, up, inside, scratch, tile, part, split_k)
+        if not last:
+            return
+        tl.store(scratch[1] + tile, 0)
+        acc = sum_parts(partials, inside, split_k, acc.numel if up is None else 2 * acc.numel)
+        if up is not None:
+            up = sum_parts(partials + acc.numel, inside, split_k, 2 * acc.numel)
+    acc = finish(acc, up, fused, batch, offs_m[:, None], offs_n[None, :], M, N)
+    store_tile(c_ptr, acc, batch, offs_m, offs_n, M, N, fused.ALIGN)
 
 
 CHOICES: Choices = {
@@ -100,8 +106,7 @@ CHOICES: Choices = {
     "warps": (4, 8),
     "stages": (2, 3, 4, 6),
     "group_m": (4, 8, 16),
-    "split_k": (1, 2, 3, 4, 6, 8),
-    "per_sm": (1,),
+    "split_k": (1, 2, 3, 4, 6, 8, 16, 32, 64, 128),
 }
 MAX_PARTIALS = 2**24
 """fp32 values in split-K's workspace: 64 MiB for each stream, at most."""
@@ -117,10 +122,25 @@ def space(problem: GemmProblem, gpu: Gpu) -> list[GemmConfig]:
     configs = (
         replace(tiling, split_k=split)
         for tiling in tilings("pointer", problem, gpu, CHOICES)
+        if gpu.interpreted or _loads_suit(problem, tiling)
         for split in CHOICES["split_k"]
         if split == 1 or _split_pays(problem, tiling, split, gpu)
     )
     return [config for config in configs if fits(problem, config, gpu)]
+
+
+def narrow_loads(problem: GemmProblem, config: GemmConfig) -> int:
+    """A thread's loads in each step that are under the 4 bytes of an asynchronous copy, and so land in registers."""
+    lines = (config.block_m, problem.align_a), (config.block_n * problem.products, problem.align_b)
+    return sum(count * config.block_k // align for count, align in lines if align * problem.itemsize < 4) // (
+        32 * config.warps
+    )
+
+
+def _loads_suit(problem: GemmProblem, tiling: GemmConfig) -> bool:
+    """Narrow loads take a register each, and are not pipelined."""
+    narrow = narrow_loads(problem, tiling)
+    return not narrow or (narrow + tiling.accumulators(problem) <= 160 and tiling.stages <= 3)
 
 
 def _split_pays(problem: GemmProblem, tiling: GemmConfig, split: int, gpu: Gpu) -> bool:
@@ -128,40 +148,42 @@ def _split_pays(problem: GemmProblem, tiling: GemmConfig, split: int, gpu: Gpu) 
         # Splitting is for SMs that would idle.
         tiling.tiles(problem) <= gpu.sms
         and tiling.tiles(problem) * split <= 3 * gpu.sms
+        # More parts than are read back at once are for when a handful of tiles has a very long K.
+        and (split <= 8 or (tiling.tiles(problem) * split <= 2 * gpu.sms and tiling.steps(problem) >= 4 * split))
         # Each part needs a loop that fills its pipeline.
         and tiling.steps(problem) >= split * (tiling.stages - 1)
         # One program reads all of a tile's parts back, and holds their sum beside its own.
-        and tiling.block_m * tiling.block_n * split <= 128 * 256
-        and tiling.accumulators <= 64
+        and tiling.area(problem) * min(split, 8) <= 128 * 256
+        and tiling.accumulators(problem) <= 64
     )
 
 
 def _scratch(problem: GemmProblem, config: GemmConfig) -> Scratch:
     tiles = config.tiles(problem)
-    return Scratch(floats=tiles * config.split_k * config.block_m * config.block_n, counters=tiles)
+    return Scratch(floats=tiles * config.split_k * config.area(problem), counters=tiles)
 
 
 def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> KernelCall:
-    scratch = _scratch(problem, config) if config.split_k > 1 else None
-    sizes = problem.m, problem.n, problem.k, *problem.strides_a, *problem.strides_b, config.group_m, config.split_k
+    split, slots, given = config.split_k > 1, problem.slots, problem.particulars
+    a, b, up, c = (
+        Pointer(slots.index(name), dtype, align > 1) if name in slots else None
+        for name, dtype, align in (
+            ("a", problem.dtype, problem.align_a),
+            ("b", problem.dtype, problem.align_b),
+            ("up", problem.dtype, problem.align_b),
+            ("c", problem.out_dtype, problem.align_c),
+        )
+    )
+    sizes = problem.m, problem.n, problem.k, *given.a, *given.b, config.group_m, config.split_k
     return KernelCall(
         pointer_gemm,
         programs=config.tiles(problem) * config.split_k,
-        operands=tuple(
-            Pointer(problem.dtype, each > 1) for each in (problem.align_a, problem.align_b, problem.align_c)
-        ),
-        scratch=scratch,
-        scalars=sizes if scratch else (None, None, *sizes),
+        arguments=(a, b, up, c, fused(problem), SCRATCH if split else None, *sizes),
+        scratch=_scratch(problem, config) if split else None,
         constants={
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            "BLOCK_K": config.block_k,
-            "MAX_SPLIT": max(CHOICES["split_k"]) if scratch else 1,
-            "LAYOUT_A": problem.layout[0],
-            "LAYOUT_B": problem.layout[1],
+            **tile_constants(problem, config),
             "ALIGN_A": problem.align_a,
             "ALIGN_B": problem.align_b,
-            "ALIGN_C": problem.align_c,
             # Where K counts tokens it varies within the bucket, and a new count should not compile anything.
             "EVEN_K": problem.k % config.block_k == 0 and problem.tokens != "k",
             "PRECISION": problem.precision,

@@ -1,14 +1,17 @@
 """A matrix product's sizes, types and placement in memory."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
-from autotune_kernels.dtypes import ITEMSIZE, vector_width
+from autotune_kernels.dtypes import FP8, ITEMSIZE, vector_width
 from autotune_kernels.ladder import rung_of
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
-PRECISIONS = ("ieee", "tf32")
+PRECISIONS = ("ieee", "tf32", "tf32x3", "precise")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+SCALES = ("tensor", "row")
 
 
 class Strides(NamedTuple):
@@ -51,6 +54,56 @@ def typical_strides(layout: str, rows: int, cols: int, align: int, width: int) -
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """What becomes of the sums before they are stored. All of it is computed in fp32, and rounded once:
+
+    activation(alpha * scale_a * scale_b * (A @ B) + beta * bias) * (A @ up) + beta * residual
+    """
+
+    bias: bool = False
+    """N contiguous values of the output's type."""
+    activation: str | None = None
+    gated: bool = False
+    """`up` has B's shape and strides."""
+    residual: bool = False
+    """Of the output's shape and type, with any strides."""
+    in_place: bool = False
+    """The residual is the output. Our kernels do not care, but PyTorch then saves a copy."""
+    scales: str | None = None
+    """fp8 comes with fp32 scales: one for each 'tensor', or for each 'row' of A and column of B."""
+    out_dtype: str | None = None
+    """For fp8. The other types keep their own."""
+
+    def __str__(self) -> str:
+        words = (
+            self.scales and f"scales={self.scales} out={self.out_dtype}",
+            self.bias and "bias",
+            self.activation,
+            self.gated and "gated",
+            self.residual and ("accumulate" if self.in_place else "residual"),
+        )
+        return " ".join(word for word in words if word)
+
+
+PLAIN = Epilogue()
+
+
+@dataclass(frozen=True)
+class Particulars:
+    """What a launch must know of real arguments, and a bucket need not."""
+
+    a: Strides
+    b: Strides
+    residual: Strides = Strides(0, 0, 0)  # noqa: RUF009
+    scales: tuple[int, int] = (0, 0)
+    """The strides of A's and of B's."""
+    aligned: bool = True
+    """Whether the bias and the residual start on 16 bytes."""
+    weighted: bool = False
+    """Whether the launch is given alpha and beta. Otherwise they are 1."""
+
+
+@dataclass(frozen=True)
 class GemmProblem:
     m: int
     n: int
@@ -63,45 +116,96 @@ class GemmProblem:
     """How fp32 is multiplied. None for the other types."""
     align_a: int
     align_b: int
-    strides: tuple[Strides, Strides] | None = field(default=None, compare=False)
-    """A's and B's, when the problem comes from real tensors."""
+    invariant: bool = False
+    """Whether a row's bits must not depend on the other rows' number."""
+    epilogue: Epilogue = PLAIN
+    given: Particulars | None = field(default=None, compare=False)
+    """When the problem comes from real tensors."""
 
     @classmethod
     def placed(
         cls, m: int, n: int, k: int, batch: int, dtype: str, precision: str | None, a: Placement, b: Placement
     ) -> Self:
         precision = (precision or "ieee") if dtype == "fp32" else None
-        return cls(m, n, k, batch, dtype, a.layout + b.layout, precision, a.align, b.align, (a.strides, b.strides))
+        given = Particulars(a.strides, b.strides)
+        return cls(m, n, k, batch, dtype, a.layout + b.layout, precision, a.align, b.align, given=given)
 
     @classmethod
     def dense(
-        cls, m: int, n: int, k: int, *, dtype: str, layout: str, batch: int = 1, precision: str | None = None
-    ) -> Self:
+        cls, m: int, n: int, k: int, *, dtype: str, layout: str, batch: int = 1, precision: str | None = None,
+        invariant: bool = False, epilogue: Epilogue = PLAIN,
+    ) -> Self:  # fmt: skip
         """The problem that freshly allocated tensors, transposed as `layout` says, would pose."""
         a, b = (
             Placement.of(batch, rows, cols, Strides(rows * cols, *steps), vector_width(dtype))
             for letter, rows, cols in ((layout[0], m, k), (layout[1], k, n))
             for steps in [(cols, 1) if letter == "N" else (1, rows)]
         )
-        return cls.placed(m, n, k, batch, dtype, precision, a, b)
+        problem = cls.placed(m, n, k, batch, dtype, precision, a, b)
+        return replace(problem, invariant=invariant, epilogue=epilogue, given=None)
+
+    @classmethod
+    def of_fields(cls, stored: Mapping[str, Any]) -> Self:
+        """The reverse of `fields`. Raises ValueError if they describe no problem."""
+        fused = {name: value for name, value in stored.items() if name in vars(PLAIN)}
+        try:
+            problem = cls(**{name: stored[name] for name in stored.keys() - fused}, epilogue=Epilogue(**fused))
+            if problem._is_sound():
+                return problem
+        except TypeError:
+            pass
+        raise ValueError(f"not a GEMM problem: {stored}")
 
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
 
     @property
-    def strides_a(self) -> Strides:
-        width = vector_width(self.dtype)
-        return self.strides[0] if self.strides else typical_strides(self.layout[0], self.m, self.k, self.align_a, width)
+    def out_dtype(self) -> str:
+        return self.epilogue.out_dtype or self.dtype
 
     @property
-    def strides_b(self) -> Strides:
-        width = vector_width(self.dtype)
-        return self.strides[1] if self.strides else typical_strides(self.layout[1], self.k, self.n, self.align_b, width)
+    def products(self) -> int:
+        """Matrices that A is multiplied by."""
+        return 1 + self.epilogue.gated
+
+    @property
+    def uses_fma(self) -> bool:
+        """Rather than the tensor cores."""
+        return self.precision in ("ieee", "precise")
+
+    @property
+    def particulars(self) -> Particulars:
+        width, by_row = vector_width(self.dtype), int(self.epilogue.scales == "row")
+        return self.given or Particulars(
+            typical_strides(self.layout[0], self.m, self.k, self.align_a, width),
+            typical_strides(self.layout[1], self.k, self.n, self.align_b, width),
+            residual=self.strides_c,
+            scales=(by_row, by_row),
+        )
+
+    @property
+    def strides_c(self) -> Strides:
+        return Strides(self.m * self.n, self.n, 1)
 
     @property
     def align_c(self) -> int:
-        return math.gcd(vector_width(self.dtype), self.n)
+        return math.gcd(vector_width(self.out_dtype), self.n)
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """What a launch is given, in order."""
+        fused, weighted = self.epilogue, self.given is not None and self.given.weighted
+        optional = {
+            "up": fused.gated,
+            "scale_a": fused.scales,
+            "scale_b": fused.scales,
+            "bias": fused.bias,
+            "residual": fused.residual,
+            "alpha": weighted,
+            "beta": weighted,
+        }
+        return "a", "b", *(name for name, present in optional.items() if present), "c"
 
     @property
     def tokens(self) -> str:
@@ -119,24 +223,27 @@ class GemmProblem:
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("epilogue", "given")}
+        return own | asdict(self.epilogue)
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * self.batch * self.m * self.n * self.k * self.products
 
     @property
     def traffic(self) -> int:
         """The fewest bytes that any kernel must move."""
-        return self.batch * (self.m * self.k + self.k * self.n + self.m * self.n) * self.itemsize
+        operands = (self.m + self.n * self.products) * self.k * self.itemsize
+        return self.batch * (operands + (1 + self.epilogue.residual) * self.m * self.n * ITEMSIZE[self.out_dtype])
 
     @property
     def footprint(self) -> int:
         # Two sets of inputs and an upcast copy; the output, and its reference, bound and error at twice the width.
-        return self.batch * self.itemsize * (4 * (self.m + self.n) * self.k + 8 * self.m * self.n)
+        operands, width = (self.m + self.n * self.products) * self.k, max(2, self.itemsize)
+        return self.batch * width * (4 * operands + (8 + 4 * self.epilogue.residual) * self.m * self.n)
 
     def resized(self, dimension: str, size: int) -> Self:
-        change: dict[str, Any] = {dimension: size, "strides": None}
+        change: dict[str, Any] = {dimension: size, "given": None}
         if dimension == "m" and self.layout[0] == "T":  # The one case where a ladder size is a contiguous extent.
             change["align_a"] = math.gcd(self.align_a, size)
         return replace(self, **change)
@@ -148,7 +255,26 @@ class GemmProblem:
     def _kind(self) -> str:
         aligned = min(self.align_a, self.align_b) == vector_width(self.dtype)
         words = self.dtype, self.precision, self.layout, not aligned and f"align={self.align_a},{self.align_b}"
-        return " ".join(word for word in words if word)
+        return " ".join(word for word in (*words, str(self.epilogue), self.invariant and "invariant") if word)
+
+    def _is_sound(self) -> bool:
+        fused, fp8 = self.epilogue, self.dtype == FP8
+        return (
+            are_counts(self.m, self.n, self.k, self.batch, self.align_a, self.align_b)
+            and self.dtype in ITEMSIZE
+            and self.given is None
+            and len(self.layout) == 2
+            and set(self.layout) <= set("NTS")
+            and self.precision in (PRECISIONS if self.dtype == "fp32" else (None,))
+            and {self.invariant, fused.bias, fused.gated, fused.residual, fused.in_place} <= {False, True}
+            and fused.activation in (None, *ACTIVATIONS)
+            and fused.scales in (SCALES if fp8 else (None,))
+            and fused.out_dtype in (ITEMSIZE.keys() - {FP8} if fp8 else (None,))
+        )
+
+
+def are_counts(*values: object) -> bool:
+    return all(type(value) is int and 0 < value <= 2**31 for value in values)
 
 
 def bucket_stem(m: int, n: int, k: int, tokens: str) -> str:

@@ -22,3 +22,44 @@ def await_inputs(PDL: tl.constexpr):
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def multiple_of(value, UNIT: tl.constexpr):
+    """Tell the compiler what the host has checked. `tl.multiple_of` is lost on a kernel's own arguments."""
+    return value // UNIT * UNIT
+
+
+@triton.jit
+def tile_pointers(ptr, batch, rows, cols, stride_b, stride_r, stride_c, LAYOUT: tl.constexpr, ALIGN: tl.constexpr):
+    ptr += batch.to(tl.int64) * multiple_of(stride_b, ALIGN)
+    rows, cols = rows.to(tl.int64)[:, None], cols.to(tl.int64)[None, :]
+    if LAYOUT != "T":
+        rows *= multiple_of(stride_r, ALIGN)
+    if LAYOUT != "N":
+        cols *= multiple_of(stride_c, ALIGN)
+    return ptr + rows + cols
+
+
+@triton.jit
+def tile_mask(rows, cols, height, width, LAYOUT: tl.constexpr, ALIGN: tl.constexpr):
+    """A load is as wide as its mask is constant, so the contiguous extent carries the alignment too."""
+    if LAYOUT == "T":
+        height = multiple_of(height, ALIGN)
+    else:
+        width = multiple_of(width, ALIGN)
+    return (rows[:, None] < height) & (cols[None, :] < width)
+
+
+@triton.jit
+def store_tile(c_ptr, values, batch, rows, cols, M, N, ALIGN: tl.constexpr):
+    """Into a dense output."""
+    c_ptrs = tile_pointers(c_ptr, batch, rows, cols, M.to(tl.int64) * N, N, 1, "N", ALIGN)
+    tl.store(c_ptrs, values.to(c_ptr.dtype.element_ty), tile_mask(rows, cols, M, N, "N", ALIGN))
+
+
+@triton.jit
+def multiply(a, b, acc, PRECISION: tl.constexpr):
+    """Hopper would keep a sum of fp8 products in 14 bits. Like cuBLAS, we move it to fp32 after 128 at most."""
+    IMPRECISE: tl.constexpr = min(a.shape[1], 128) if a.dtype.is_fp8() else None
+    return tl.dot(a, b, acc, input_precision=PRECISION, max_num_imprecise_acc=IMPRECISE)

@@ -5,11 +5,13 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from autotune_kernels.call import Descriptor, KernelCall
-from autotune_kernels.dtypes import vector_width
-from autotune_kernels.gemm.config import Choices, GemmConfig, is_legal, tilings
-from autotune_kernels.gemm.problem import GemmProblem, Strides
-from autotune_kernels.gemm.tiles import await_inputs, tile_origin
+from autotune_kernels.call import KernelCall
+from autotune_kernels.dtypes import ITEMSIZE, vector_width
+from autotune_kernels.gemm.config import Choices, GemmConfig, is_legal, tile_constants, tilings
+from autotune_kernels.gemm.descriptors import descriptor
+from autotune_kernels.gemm.epilogue import finish, fused
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.tiles import await_inputs, multiply, tile_origin
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Family
 
@@ -24,9 +26,9 @@ def load_tile(desc, batch, row, col, ROWS: tl.constexpr, COLS: tl.constexpr, LAY
 
 
 # `step_a` and `step_b` are 1, or 0 for an operand that the whole batch shares.
-@triton.jit(do_not_specialize=range(3, 10))
+@triton.jit(do_not_specialize=range(4, 11))
 def tma_gemm(
-    a_desc, b_desc, c_desc, M, N, K, tiles, step_a, step_b, group_m,
+    a_desc, b_desc, c_desc, fused, M, N, K, tiles, step_a, step_b, group_m,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     LAYOUT_A: tl.constexpr, LAYOUT_B: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -40,7 +42,9 @@ def tma_gemm(
         for step in range(steps):
             a = load_tile(a_desc, batch * step_a, m0, step * BLOCK_K, BLOCK_M, BLOCK_K, LAYOUT_A)
             b = load_tile(b_desc, batch * step_b, step * BLOCK_K, n0, BLOCK_K, BLOCK_N, LAYOUT_B)
-            acc = tl.dot(a, b, acc, input_precision=PRECISION)
+            acc = multiply(a, b, acc, PRECISION)
+        rows, cols = m0 + tl.arange(0, BLOCK_M)[:, None], n0 + tl.arange(0, BLOCK_N)[None, :]
+        acc = finish(acc, None, fused, batch, rows, cols, M, N)
         c_desc.store([batch, m0, n0], acc.to(c_desc.dtype).reshape(1, BLOCK_M, BLOCK_N))
 
 
@@ -51,20 +55,20 @@ CHOICES: Choices = {
     "warps": (4, 8),
     "stages": (2, 3, 4, 5, 6),
     "group_m": (4, 8, 16),
-    "split_k": (1,),
     "per_sm": (1, 2),
 }
 
 
 def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
-    aligned = min(problem.align_a, problem.align_b, problem.align_c) == vector_width(problem.dtype)
-    # IEEE fp32 runs on the FMA units, which plain loads already keep fed.
-    return gpu.has_tma and aligned and problem.precision != "ieee"
+    aligned = min(problem.align_a, problem.align_b) == vector_width(problem.dtype)
+    aligned &= problem.align_c == vector_width(problem.out_dtype)
+    # Plain loads keep the FMA units fed. With two accumulators in a flattened loop, ptxas serialises every wgmma.
+    return gpu.has_tma and aligned and not problem.uses_fma and not problem.epilogue.gated
 
 
 def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
     # The output leaves through shared memory too, and the pipeline's barriers live there.
-    shared = config.stages * config.stage_bytes(problem) + config.block_m * config.block_n * problem.itemsize + 128
+    shared = config.stages * config.stage_bytes(problem) + config.area(problem) * ITEMSIZE[problem.out_dtype] + 128
     return accepts(problem, gpu) and is_legal(problem, config, gpu, CHOICES) and gpu.room_for(shared) >= config.per_sm
 
 
@@ -78,38 +82,19 @@ def space(problem: GemmProblem, gpu: Gpu) -> list[GemmConfig]:
     return [config for config in configs if fits(problem, config, gpu)] if accepts(problem, gpu) else []
 
 
-def _descriptor(
-    problem: GemmProblem, layout: str, shape: tuple[int, int], strides: Strides, block: tuple[int, int]
-) -> Descriptor:
-    """TMA wants the contiguous dimension last and no stride of zero."""
-    leading = strides.row
-    if layout == "T":
-        shape, block, leading = shape[::-1], block[::-1], strides.col
-    count, between = (problem.batch, strides.batch) if strides.batch else (1, leading)
-    return Descriptor(problem.dtype, (count, *shape), (between, leading, 1), (1, *block))
-
-
 def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> KernelCall:
-    m, n, k, tiles = problem.m, problem.n, problem.k, config.tiles(problem)
-    a, b = problem.strides_a, problem.strides_b
+    tiles, given = config.tiles(problem), problem.particulars
+    steps = int(given.a.batch != 0), int(given.b.batch != 0)
     return KernelCall(
         tma_gemm,
         programs=min(tiles, gpu.sms * config.per_sm),
-        operands=(
-            _descriptor(problem, problem.layout[0], (m, k), a, (config.block_m, config.block_k)),
-            _descriptor(problem, problem.layout[1], (k, n), b, (config.block_k, config.block_n)),
-            _descriptor(problem, "N", (m, n), Strides(m * n, n, 1), (config.block_m, config.block_n)),
+        arguments=(
+            descriptor(problem, "a", config.block_m, config.block_k),
+            descriptor(problem, "b", config.block_k, config.block_n),
+            descriptor(problem, "c", config.block_m, config.block_n),
+            *(fused(problem), problem.m, problem.n, problem.k, tiles, *steps, config.group_m),
         ),
-        scalars=(m, n, k, tiles, int(a.batch != 0), int(b.batch != 0), config.group_m),
-        constants={
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            "BLOCK_K": config.block_k,
-            "LAYOUT_A": problem.layout[0],
-            "LAYOUT_B": problem.layout[1],
-            "PRECISION": problem.precision,
-            "PDL": gpu.has_pdl,
-        },
+        constants={**tile_constants(problem, config), "PRECISION": problem.precision, "PDL": gpu.has_pdl},
         warps=config.warps,
         stages=config.stages,
         pdl=gpu.has_pdl,

@@ -1,0 +1,110 @@
+"""The arguments of a kernel that are only known at launch. Each names its `slot` among the values a launch is given."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from autotune_kernels.dtypes import FP8, ITEMSIZE
+
+
+def triton_dtype(name: str) -> Any:
+    return tl.dtype("fp8e4nv" if name == FP8 else name)
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that Triton reads of a tensor."""
+
+    dtype: Any
+    address: int = 0
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor that the kernel takes by its address."""
+
+    slot: int
+    dtype: str
+    aligned: bool = True
+
+    def wrap(self, tensor: Any) -> Any:
+        return tensor
+
+    def placeholder(self) -> Address:
+        return Address(triton_dtype(self.dtype), 0 if self.aligned else ITEMSIZE[self.dtype])
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor that the kernel takes as a TMA descriptor. It may not be inside a tuple."""
+
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    gluon: bool = False
+
+    def wrap(self, tensor: Any) -> Any:
+        fields = tensor, list(self.shape), list(self.strides), list(self.block)
+        if self.gluon:
+            return GluonDescriptor(*fields, NVMMASharedLayout.get_default_for(fields[-1], triton_dtype(self.dtype)))
+        return TensorDescriptor(*fields)
+
+    def placeholder(self) -> Any:
+        return self.wrap(Address(triton_dtype(self.dtype)))
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A Python number, which reaches the kernel as fp32."""
+
+    slot: int
+
+    def wrap(self, value: float) -> float:
+        return float(value)
+
+    def placeholder(self) -> float:
+        return 1.0
+
+
+Late = Pointer | Descriptor | Factor
+
+
+def leaves(arguments: Any) -> Iterator[Any]:
+    """Arguments may be grouped in tuples."""
+    if isinstance(arguments, tuple):
+        for each in arguments:
+            yield from leaves(each)
+    else:
+        yield arguments
+
+
+def constexprs(constants: Any) -> Any:
+    """A tuple of constants, for a kernel to take as one argument."""
+    return _mapped(tl.constexpr, constants)
+
+
+def filled(arguments: Any, values: tuple[Any, ...] | None = None) -> Any:
+    """As Triton takes them: with these values in their slots, or with placeholders."""
+
+    def fill(argument: Any) -> Any:
+        if not isinstance(argument, Late):
+            return argument
+        return argument.placeholder() if values is None else argument.wrap(values[argument.slot])
+
+    return _mapped(fill, arguments)
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, tuple):
+        return getattr(type(tree), "_make", tuple)(_mapped(function, each) for each in tree)
+    return function(tree)

@@ -1,0 +1,19 @@
+"""A problem's matrices as TMA descriptors."""
+
+from autotune_kernels.arguments import Descriptor
+from autotune_kernels.gemm.problem import GemmProblem
+
+
+def descriptor(problem: GemmProblem, name: str, rows: int, cols: int, *, gluon: bool = False) -> Descriptor:
+    """For blocks of `rows` by `cols`. TMA wants the contiguous dimension last, and no stride of zero."""
+    if name == "a":
+        dtype, layout, shape, strides = problem.dtype, problem.layout[0], (problem.m, problem.k), problem.particulars.a
+    elif name == "c":
+        dtype, layout, shape, strides = problem.out_dtype, "N", (problem.m, problem.n), problem.strides_c
+    else:
+        dtype, layout, shape, strides = problem.dtype, problem.layout[1], (problem.k, problem.n), problem.particulars.b
+    block, leading = (rows, cols), strides.row
+    if layout == "T":
+        shape, block, leading = shape[::-1], block[::-1], strides.col
+    count, between = (problem.batch, strides.batch) if strides.batch else (1, leading)
+    return Descriptor(problem.slots.index(name), dtype, (count, *shape), (between, leading, 1), (1, *block), gluon)

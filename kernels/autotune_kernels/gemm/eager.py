@@ -1,0 +1,76 @@
+"""The best plain PyTorch for each problem: the baseline that a kernel must beat, and in a wider type its reference."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+def product(
+    a: Tensor,
+    b: Tensor,
+    up: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Of matrices, or of batches of them. `out` takes the first product, and need not be the result."""
+    addend = bias
+    if bias is None and activation is None and up is None:
+        addend, residual = residual, None
+    if addend is None:
+        result = torch.matmul(a, b, out=out)
+    else:
+        result = (torch.addmm if a.dim() == 2 else torch.baddbmm)(addend, a, b, out=out)
+    result = ACTIVATE[activation](result)
+    if up is not None:
+        result = result * torch.matmul(a, up)
+    return result if residual is None else result + residual
+
+
+def scaled_product(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype
+) -> Tensor:
+    """`torch._scaled_mm` where that takes the arguments, and otherwise the same by way of fp32."""
+    if suits_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=out_dtype):
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=out_dtype)
+    return dequantised_product(a, b, scale_a, scale_b, bias).to(out_dtype)
+
+
+def dequantised_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In fp32. fp8 values are exact in TF32, so torch's switch is of no account."""
+    with torch.autocast(a.device.type, enabled=False):
+        result = torch.matmul(a.float(), b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+    return result if bias is None else result + bias
+
+
+def suits_scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, *, out_dtype: torch.dtype
+) -> bool:
+    """The limits of `torch._scaled_mm`, which come from cuBLASLt and, for scales by row, from CUTLASS."""
+    (m, k), n = a.shape, b.shape[1]
+    by_tensor = scale_a.numel() == scale_b.numel() == 1
+    by_row = (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)) and scale_a.is_contiguous() and scale_b.is_contiguous()
+    return (
+        a.is_cuda
+        and torch.cuda.get_device_capability(a.device) >= (8, 9)
+        and torch.float8_e4m3fn in (a.dtype, b.dtype)
+        and a.stride(1) == b.stride(0) == 1
+        and min(m, n, k) > 0
+        and min(a.stride(0), b.stride(1)) >= k
+        and not any(size % 16 for size in (n, k, a.stride(0), b.stride(1), a.storage_offset(), b.storage_offset()))
+        and (by_tensor or (by_row and out_dtype == torch.bfloat16))
+        and (bias is None or (bias.dtype == out_dtype != torch.float32 and bias.is_contiguous()))
+    )

@@ -1,0 +1,104 @@
+"""The epilogue that all families share: its arguments, and the code that applies it, from Triton or from Gluon."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from autotune_kernels.arguments import Factor, Pointer
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.tiles import multiple_of
+
+
+class Fused(NamedTuple):
+    """`problem.Epilogue` as a kernel's argument. What is None is compiled out."""
+
+    alpha: Any
+    beta: Any
+    scale_a: Any
+    """A pointer and a stride, as is `scale_b`."""
+    scale_b: Any
+    bias: Any
+    residual: Any
+    """A pointer and three strides."""
+    ACTIVATION: Any
+    ALIGN: Any
+    """Divides N."""
+
+
+def fused(problem: GemmProblem) -> Fused:
+    slots, given = {name: slot for slot, name in enumerate(problem.slots)}, problem.particulars
+    alpha, beta = (Factor(slots[name]) if name in slots else None for name in ("alpha", "beta"))
+    scale_a, scale_b = (
+        (Pointer(slots[name], "fp32", aligned=False), stride) if name in slots else None
+        for name, stride in zip(("scale_a", "scale_b"), given.scales, strict=True)
+    )
+    bias, residual = (
+        Pointer(slots[name], problem.out_dtype, given.aligned) if name in slots else None
+        for name in ("bias", "residual")
+    )
+    strides = given.residual if problem.batch > 1 else given.residual._replace(batch=0)
+    constants = tl.constexpr(problem.epilogue.activation), tl.constexpr(problem.align_c)
+    return Fused(alpha, beta, scale_a, scale_b, bias, residual and (residual, *strides), *constants)
+
+
+@triton.jit
+def finish(acc, up, fused, batch, rows, cols, M, N):
+    """A tile's results, from its sums. `rows` is a column of indices and `cols` a row; `up` is None unless gated."""
+    has_row, has_col = rows < M, cols < multiple_of(N, fused.ALIGN)
+    if fused.scale_a is not None:
+        acc *= tl.load(fused.scale_a[0] + rows.to(tl.int64) * fused.scale_a[1], has_row)
+        acc *= tl.load(fused.scale_b[0] + cols.to(tl.int64) * fused.scale_b[1], has_col)
+    if fused.alpha is not None:
+        acc *= fused.alpha
+    if fused.bias is not None:
+        acc = add(acc, tl.load(fused.bias + cols, has_col), fused.beta)
+    acc = activate(acc, fused.ACTIVATION)
+    if up is not None:
+        acc *= up
+    if fused.residual is not None:
+        ptr = fused.residual[0] + batch.to(tl.int64) * fused.residual[1] + rows.to(tl.int64) * fused.residual[2]
+        acc = add(acc, tl.load(ptr + cols.to(tl.int64) * fused.residual[3], has_row & has_col), fused.beta)
+    return acc
+
+
+@triton.jit
+def add(acc, addend, weight):
+    if weight is None:
+        return acc + addend.to(tl.float32)
+    else:  # Spelled out, since the compiler could as well fuse the sum with alpha's product, and round differently.
+        return tl.fma(addend.to(tl.float32), weight, acc)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        x = relu(x)
+    elif ACTIVATION == "gelu":
+        x = gelu(x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        x = times_sigmoid(x, x * (1.5957691216 + 0.0713548163 * x * x))
+    elif ACTIVATION == "silu":
+        x = times_sigmoid(x, x)
+    return x
+
+
+@triton.jit
+def relu(x):
+    return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def times_sigmoid(x, y):
+    return x / (1 + tl.exp2(-1.4426950409 * y))
+
+
+@triton.jit
+def gelu(x):
+    """relu(x) - |x| Q(|x|), where Q is the normal distribution's tail: within 2e-7, at under half the cost of `erf`.
+
+    The polynomial is a minimax fit of log2(Q) up to 6, beyond which the term is below 1e-8.
+    """
+    t = tl.minimum(tl.abs(x), 6.0)
+    high = ((3.1332387e-5 * t - 7.4789888e-4) * t + 7.9884119e-3) * t - 5.3230349e-2
+    return relu(x) - t * tl.exp2(((high * t - 0.45893818) * t - 1.1511375) * t - 1)

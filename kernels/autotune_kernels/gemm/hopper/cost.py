@@ -1,0 +1,86 @@
+"""What a config of the Hopper kernel should cost, in SM clock cycles. The constants are fitted on an H100."""
+
+import math
+import operator
+
+from autotune_kernels.dtypes import ITEMSIZE, VECTOR_BYTES
+from autotune_kernels.gemm.config import GemmConfig, cdiv
+from autotune_kernels.gemm.hopper.resources import groups, holds_a, last_wave, pieces
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.repack import LINE_BYTES, new_layouts, straddles
+from autotune_kernels.gemm.roofline import flops_per_cycle, memory_cycles
+from autotune_kernels.gpu import Gpu
+
+LAUNCH = 4700
+LOAD_LATENCY = 1300
+BYTES_PER_CYCLE = 70
+"""That one SM can take in."""
+LOAD_PER_BYTE = 0.0066
+"""What loading costs a kernel that is bound by its multiplications: both draw on one power limit."""
+STEP_OVERHEAD = 27
+PIECE_PER_ROW = 0.46
+"""A second piece reads A from shared memory again."""
+ABSENT_ROW = 2.4
+"""TMA is slower to fill a row past the matrix's end with zeros than to load one."""
+STRADDLING = 2.1
+"""How much more loads weigh when their rows straddle cache lines."""
+WRONG_NEIGHBOURS = 1.1
+"""And when neighbouring programs share the smaller operand."""
+DRAIN = 69
+"""The gap between two steps when nothing else is in flight."""
+STORE_PER_BYTE = 0.035
+POINTER_STORE_PER_ELEMENT = 0.48
+HANDSHAKE = 1200
+PART_PER_ELEMENT = 0.1
+REPACK = 3400
+
+
+def _loaded_bytes(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
+    """Of a step, each weighted by how slowly it comes."""
+    given, lines = (
+        problem.particulars,
+        (config.block_m + ABSENT_ROW * max(0, config.block_m - problem.m), config.block_n * problem.products),
+    )
+    weights = (
+        STRADDLING if not copied and straddles(strides, problem.itemsize, LINE_BYTES) else 1
+        for copied, strides in zip(new_layouts(problem, config.pitch), (given.a, given.b), strict=True)
+    )
+    # Neighbours share A in the first order, and B in the others.
+    wrong = (config.group_m == 1) != (problem.m > problem.n) and config.tiles(problem) <= 2 * gpu.sms
+    return (
+        sum(map(operator.mul, lines, weights)) * config.block_k * problem.itemsize * (WRONG_NEIGHBOURS if wrong else 1)
+    )
+
+
+def bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[float, float, float]:
+    """Cycles that the busiest SM works, that it waits for loads, and that the memory needs."""
+    line_bytes, cut = config.block_k * problem.itemsize, last_wave(problem, config, gpu)
+    multiply = 2 * config.area(problem) * config.block_k / flops_per_cycle(problem, gpu)
+    if len(pieces(problem, config)) > 1 and not holds_a(problem, config):
+        multiply += PIECE_PER_ROW * config.block_m * line_bytes / 128
+    loaded = _loaded_bytes(problem, config, gpu)
+    step = max(multiply + LOAD_PER_BYTE * loaded, loaded / BYTES_PER_CYCLE) + STEP_OVERHEAD
+    step += DRAIN if config.in_flight == groups(config) * config.per_sm == 1 else 0
+
+    steps = cdiv(problem.k, config.block_k)
+    last = (steps - (cut.parts - 1) * cut.part_steps) * cdiv(cut.tiles * cut.parts, gpu.sms)
+    busiest = (config.tiles(problem) - cut.tiles) // gpu.sms * steps + last
+    wait = busiest * LOAD_LATENCY / ((config.stages + 1 - config.in_flight) * config.per_sm)
+    return busiest * step, wait, memory_cycles(problem.traffic, gpu)
+
+
+def cycles(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
+    overlapping = math.pow(sum(each**4 for each in bounds(problem, config, gpu)), 1 / 4)
+    area, out_bytes = min(config.block_m, problem.m) * config.block_n, ITEMSIZE[problem.out_dtype]
+    store = STORE_PER_BYTE * out_bytes if problem.align_c * out_bytes == VECTOR_BYTES else POINTER_STORE_PER_ELEMENT
+    # The more warp groups an SM has, the more of one's epilogue falls in the others' loops.
+    stores = cdiv(config.tiles(problem), gpu.sms) * store * area / math.sqrt(config.per_sm * groups(config))
+    collecting = (last_wave(problem, config, gpu).parts - 1) * (HANDSHAKE + PART_PER_ELEMENT * area * problem.products)
+    copies = sum(
+        REPACK + memory_cycles(2 * problem.batch * lines * problem.k * problem.itemsize, gpu)
+        for layout, lines in zip(
+            new_layouts(problem, config.pitch), (problem.m, problem.n * problem.products), strict=True
+        )
+        if layout
+    )
+    return LAUNCH + overlapping + stores + collecting + copies

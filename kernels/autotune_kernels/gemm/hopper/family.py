@@ -1,0 +1,177 @@
+"""What the Hopper kernel accepts, its space and its launch."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autotune_kernels.arguments import Pointer, constexprs
+from autotune_kernels.call import SCRATCH, KernelCall, Scratch
+from autotune_kernels.dtypes import FP8, VECTOR_BYTES, vector_width
+from autotune_kernels.gemm.config import Choices, GemmConfig, cdiv, is_legal
+from autotune_kernels.gemm.descriptors import descriptor
+from autotune_kernels.gemm.epilogue import fused
+from autotune_kernels.gemm.hopper.kernel import Design, hopper_gemm
+from autotune_kernels.gemm.hopper.resources import groups, has_registers, holds_a, last_wave, pieces, registers, strips
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.repack import LINE_BYTES, new_layouts, repacked
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import Family
+
+CHOICES: Choices = {
+    "block_m": (64, 128, 192, 256),
+    "block_n": (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256, 272, 288, 320),
+    "block_k": (16, 32, 64, 128, 256),
+    "warps": (4, 8, 12),
+    "stages": (3, 4, 5, 6, 7, 8),
+    "group_m": (1, 2, 4, 8, 16),
+    "split_k": (1, 2, 3, 4, 6, 8),
+    "per_sm": (1, 2),
+    "in_flight": (1, 2),
+    "pitch": (VECTOR_BYTES, LINE_BYTES),
+}
+
+
+def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
+    return gpu.has_wgmma and problem.precision in (None, "tf32")
+
+
+def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
+    return (
+        accepts(problem, gpu)
+        and is_legal(problem, config, gpu, CHOICES)
+        and config.block_m in (64 * groups(config), 128 * groups(config))
+        and all(width.bit_count() == 1 and width <= 256 for width in pieces(problem, config))
+        and has_registers(problem, config)
+        and bool(strips(problem, config, gpu))
+        and (problem.dtype != FP8 or (config.block_k <= 128 and config.in_flight == 1))
+    )
+
+
+def space(problem: GemmProblem, gpu: Gpu) -> list[GemmConfig]:
+    if not accepts(problem, gpu):
+        return []
+    pitches = {new_layouts(problem, pitch): pitch for pitch in reversed(CHOICES["pitch"])}.values()
+    configs = (
+        replace(pipeline, split_k=split, group_m=group, pitch=pitch)
+        for pipeline in _pipelines(problem, gpu)
+        for split in _splits(problem, pipeline, gpu)
+        for group in _orders(problem, pipeline, gpu)
+        for pitch in pitches
+    )
+    return [config for config in configs if fits(problem, config, gpu)]
+
+
+def _pipelines(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmConfig]:
+    """Each promising tile, with the deepest ring that is of use. A short sum starts sooner on a shallow one."""
+    for block_m, block_n, line_bytes, warps, per_sm in itertools.product(
+        CHOICES["block_m"], CHOICES["block_n"], (64, 128, 256), CHOICES["warps"], CHOICES["per_sm"]
+    ):
+        tile = GemmConfig("hopper", block_m, block_n, line_bytes // problem.itemsize, warps, 3, per_sm=per_sm, pitch=16)
+        if _is_promising(problem, tile, gpu) and fits(problem, tile, gpu):
+            steps = tile.steps(problem) * cdiv(tile.tiles(problem), gpu.sms)
+            useful = (stages for stages in CHOICES["stages"] if stages <= max(3, steps))
+            deepest = max(stages for stages in useful if strips(problem, replace(tile, stages=stages), gpu))
+            for stages in (deepest, 4) if deepest > 4 and steps <= 32 else (deepest,):
+                yield from (replace(tile, stages=stages, in_flight=each) for each in _in_flight(problem, tile, stages))
+
+
+def _is_promising(problem: GemmProblem, tile: GemmConfig, gpu: Gpu) -> bool:
+    line_bytes, tiles, area = tile.block_k * problem.itemsize, tile.tiles(problem), tile.area(problem)
+    return not (
+        # A block that is mostly padding does nothing that a smaller one would not.
+        tile.block_m >= problem.m + 64
+        or tile.block_n >= max(32, 2 * problem.n)
+        or (line_bytes > 128 and tile.block_k > problem.k)
+        # Short steps are for tiles so large that few long ones fit, and long steps for tiles whose steps are quick.
+        or (line_bytes < 128 and area <= 128 * 256 // tile.per_sm**2)
+        or (line_bytes > 128 and area > 128 * 80)
+        # A second program needs tiles of its own. Once there are tiles to spare, small ones only read more.
+        or (tile.per_sm > 1 and tiles <= gpu.sms)
+        or (tiles > 2 * gpu.sms and area < min(128, problem.m) * min(128, problem.n) // tile.per_sm)
+    )
+
+
+def _in_flight(problem: GemmProblem, tile: GemmConfig, stages: int) -> tuple[int, ...]:
+    """A second step keeps the tensor cores busy but holds a stage. With long steps, the other warp group does that."""
+    if problem.dtype == FP8 or (groups(tile) > 1 and tile.area(problem) * tile.block_k * problem.itemsize >= 2**22):
+        return (1,)
+    return (1, 2) if stages <= 4 else (2,)
+
+
+def _splits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> list[int]:
+    """Those that there are idle SMs for, and whose parts are worth more than handing them over costs."""
+    most = last_wave(problem, replace(config, split_k=max(CHOICES["split_k"])), gpu).parts
+    return [split for split in CHOICES["split_k"] if split <= max(1, min(most, config.steps(problem) // 6))]
+
+
+def _orders(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[int, ...]:
+    """Over many waves the order decides what stays in L2. In one or two, whether neighbours share A or B."""
+    if problem.m <= config.block_m or problem.n <= config.block_n:
+        return (8,)
+    rows = cdiv(problem.m, config.block_m)
+    if config.tiles(problem) <= 2 * gpu.sms:
+        return (1, 2, 8) if rows > 2 else (1, 8)
+    return (8, 16) if rows > 8 else (8,)
+
+
+def _design(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Design:
+    return Design(
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        LAYOUT_A=problem.layout[0],
+        LAYOUT_B=problem.layout[1],
+        GROUPS=groups(config),
+        WIDTHS=pieces(problem, config),
+        GATED=problem.epilogue.gated,
+        STAGES=config.stages,
+        STAGE_BYTES=config.stage_bytes(problem),
+        IN_FLIGHT=config.in_flight,
+        A_IN_REGISTERS=holds_a(problem, config),
+        STRIP=strips(problem, config, gpu)[0],
+        REGISTERS=registers(config).multiplier,
+        LOADER_REGISTERS=registers(config).loader,
+        PDL=gpu.has_pdl,
+    )
+
+
+def _tensors(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[object, ...]:
+    """A, one or two pieces of B, one or two strips of C, and C's address instead if TMA cannot write it."""
+    rows, names = config.block_m // groups(config), ("b", "up" if problem.epilogue.gated else "b")
+    a = descriptor(problem, "a", rows, config.block_k, gluon=True)
+    widths = zip(names, pieces(problem, config), strict=False)
+    b, b2, *_ = *(descriptor(problem, name, config.block_k, width, gluon=True) for name, width in widths), None
+    if problem.align_c < vector_width(problem.out_dtype):
+        return a, b, b2, None, None, Pointer(problem.slots.index("c"), problem.out_dtype)
+    c, c2, *_ = *(descriptor(problem, "c", rows, width, gluon=True) for width in strips(problem, config, gpu)), None
+    return a, b, b2, c, c2, None
+
+
+def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> KernelCall:
+    problem, copies = repacked(problem, config.pitch, gpu)
+    cut, given, split = last_wave(problem, config, gpu), problem.particulars, config.split_k > 1
+    whole, parts = config.tiles(problem) - cut.tiles, cut.tiles * cut.parts
+    programs = min(whole + parts, gpu.sms * config.per_sm)
+    # The two SMs of a pair fetch a line that both want only once. Left alone, neighbours need not be such a pair.
+    paired = config.per_sm == 1 and programs % 2 == 0 and programs > 0.9 * gpu.sms
+    return KernelCall(
+        hopper_gemm,
+        programs=programs,
+        arguments=(
+            *(*_tensors(problem, config, gpu), fused(problem), SCRATCH if split else None),
+            *(problem.m, problem.n, config.group_m, int(given.a.batch != 0), int(given.b.batch != 0)),
+            *(whole + parts, whole, cut.tiles, cdiv(problem.k, config.block_k), cut.part_steps),
+            constexprs(_design(problem, config, gpu)),
+        ),
+        constants={},
+        scratch=Scratch(parts * config.area(problem), parts * groups(config)) if split else None,
+        copies=copies,
+        warps=4,
+        stages=1,
+        pdl=gpu.has_pdl,
+        registers=registers(config).start,
+        cluster=1 + paired,
+    )
+
+
+HOPPER = Family("hopper", fits, space, call)

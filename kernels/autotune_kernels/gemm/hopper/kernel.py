@@ -1,0 +1,127 @@
+"""The kernel. Gluon's tensors have power-of-two sizes, so a tile is one or two pieces side by side: 128 + 32 is 160.
+
+A gated tile has two pieces as well, over the same columns of the two weights.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from autotune_kernels.gemm.hopper.output import staging_for, write
+from autotune_kernels.gemm.hopper.ring import advance, fill, make_ring
+from autotune_kernels.gemm.hopper.split_k import Schedule, collect, hand_over, locate
+from autotune_kernels.gemm.hopper.sums import sum_steps
+from autotune_kernels.gemm.tiles import await_inputs, tile_origin
+
+
+class Design(NamedTuple):
+    """The kernel's constants, which its functions know as `D`."""
+
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_K: int
+    LAYOUT_A: str
+    LAYOUT_B: str
+    GROUPS: int
+    """Warp groups that multiply. Each takes its own rows of a tile."""
+    WIDTHS: tuple[int, ...]
+    """Of the pieces."""
+    GATED: bool
+    STAGES: int
+    STAGE_BYTES: int
+    IN_FLIGHT: int
+    A_IN_REGISTERS: bool
+    STRIP: int
+    """Columns that are stored at a time."""
+    REGISTERS: int
+    LOADER_REGISTERS: int
+    PDL: bool
+
+
+@gluon.jit
+def origin(tile, M, N, group_m, D):
+    """Its divisions take hundreds of cycles. The empty assembly keeps them from sinking to where all waits for them."""
+    batch, m0, n0 = tile_origin(tile, M, N, group_m, D.BLOCK_M, D.BLOCK_N)
+    batch, m0, n0 = gl.inline_asm_elementwise(
+        "", "=r,=r,=r,0,1,2", [batch, m0, n0], (gl.int32, gl.int32, gl.int32), is_pure=False, pack=1
+    )
+    return batch, m0, n0
+
+
+@gluon.jit
+def produce(a_desc, b_descs, step_a, step_b, ring, schedule, tiling, D):
+    stage, phase = 0, 1
+    for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
+        tile, start, stop = locate(schedule, item)
+        batch, m0, n0 = origin(tile, *tiling, D)
+        await_inputs(D.PDL)  # The other warps touch no memory until these loads have arrived.
+        for step in range(start, stop):
+            filled, k0 = ring.filled.index(stage), step * D.BLOCK_K
+            mbarrier.wait(ring.freed.index(stage), phase)
+            mbarrier.expect(filled, D.STAGE_BYTES)
+            for piece in gl.static_range(len(b_descs)):
+                col = n0 + (0 if D.GATED else piece * D.WIDTHS[0])
+                fill(ring.b[piece].index(stage), b_descs[piece], batch * step_b, k0, col, filled, D.LAYOUT_B)
+            for group in gl.static_range(D.GROUPS):
+                row = m0 + group * D.BLOCK_M // D.GROUPS
+                fill(ring.a.index(stage * D.GROUPS + group), a_desc, batch * step_a, row, k0, filled, D.LAYOUT_A)
+            stage, phase = advance(stage, phase, D.STAGES)
+
+
+@gluon.jit
+def consume(c_descs, c_ptr, fused, ring, schedule, tiling, GROUP: gl.constexpr, D):
+    M, N, _ = tiling
+    staging, stage, phase = staging_for(c_descs, D.BLOCK_N), 0, 0
+    for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
+        tile, start, stop = locate(schedule, item)
+        batch, m0, n0 = origin(tile, *tiling, D)
+        m0 += GROUP * D.BLOCK_M // D.GROUPS
+        sums, stage, phase = sum_steps(ring, stage, phase, stop - start, GROUP, D)
+        if schedule.scratch is None:
+            write(c_descs, c_ptr, staging, fused, sums, batch, m0, n0, M, N, D)
+        elif stop < schedule.steps:
+            hand_over(schedule, sums, item, M - m0, GROUP, D.GROUPS)
+        else:
+            total = collect(schedule, sums, tile, item, M - m0, GROUP, D.GROUPS)
+            write(c_descs, c_ptr, staging, fused, total, batch, m0, n0, M, N, D)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def play(ROLE: gl.constexpr, inputs, c_descs, c_ptr, fused, ring, schedule, tiling, D):
+    if ROLE < D.GROUPS:
+        consume(c_descs, c_ptr, fused, ring, schedule, tiling, ROLE, D)
+    else:
+        produce(*inputs, ring, schedule, tiling, D)
+
+
+@gluon.jit
+def present(first, second):
+    if first is None:
+        return ()
+    elif second is None:
+        return (first,)
+    else:
+        return first, second
+
+
+# The output is `c_desc` or `c_ptr`. `step_a` and `step_b` are 1, or 0 for an operand that the whole batch shares.
+@gluon.jit(do_not_specialize=range(8, 18))
+def hopper_gemm(
+    a_desc, b_desc, b2_desc, c_desc, c2_desc, c_ptr, fused, scratch,
+    M, N, group_m, step_a, step_b, items, whole, cut, steps, part_steps, D,
+):  # fmt: skip
+    b_descs, c_descs = present(b_desc, b2_desc), present(c_desc, c2_desc)
+    inputs, tiling = (a_desc, b_descs, step_a, step_b), (M, N, group_m)
+    ring = make_ring(a_desc, b_descs, D.STAGES, D.GROUPS)
+    schedule = Schedule(items, whole, cut, steps, part_steps, scratch)
+    gl.warp_specialize(
+        [
+            (play, (role, inputs, c_descs, c_ptr, fused, ring, schedule, tiling, D))
+            for role in (0, 1, 2, 3)[: D.GROUPS + 1]
+        ],
+        (4, 4, 1)[-D.GROUPS :],  # The first group is the kernel's own warps.
+        (D.REGISTERS, D.REGISTERS, D.LOADER_REGISTERS)[-D.GROUPS :],
+    )

@@ -1,0 +1,87 @@
+"""How a config of the Hopper kernel divides an SM's registers and shared memory, and the last wave's work."""
+
+from typing import NamedTuple
+
+from autotune_kernels.dtypes import FP8, ITEMSIZE
+from autotune_kernels.gemm.config import GemmConfig, cdiv
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gpu import Gpu
+
+
+def groups(config: GemmConfig) -> int:
+    return config.warps // 4
+
+
+class Registers(NamedTuple):
+    """Of each thread. All start alike; then the loading warp group gives most of its own to those that multiply."""
+
+    start: int
+    loader: int
+    multiplier: int
+
+
+def registers(config: GemmConfig) -> Registers:
+    # A lone group leaves room for a second program, which may be the next kernel's, starting up.
+    resident = 2 if groups(config) == 1 else config.per_sm
+    start, loader = 512 // resident // (groups(config) + 1) // 8 * 8, 40 if groups(config) < 3 else 32
+    if groups(config) == 2 and config.per_sm == 1 and config.x:
+        loader = 136
+    return Registers(start, loader, start + (start - loader) // groups(config) // 8 * 8)
+
+
+def pieces(problem: GemmProblem, config: GemmConfig) -> tuple[int, ...]:
+    """The widths of a tile's accumulators."""
+    if problem.epilogue.gated:
+        return config.block_n, config.block_n
+    # fp8 needs registers for the widest piece twice, and ptxas wants a wgmma to fit in what a thread starts with.
+    widest = 128 if problem.dtype == FP8 or registers(config).start < 168 else 256
+    first = min(1 << config.block_n.bit_length() - 1, widest)
+    return (first, config.block_n - first) if first < config.block_n else (first,)
+
+
+def has_registers(problem: GemmProblem, config: GemmConfig) -> bool:
+    own, widest = registers(config), pieces(problem, config)[0]
+    step_sums = config.block_m * widest // (32 * config.warps) if problem.dtype == FP8 else 0
+    return config.accumulators(problem) + step_sums + 32 <= own.multiplier and widest // 2 + 32 <= own.start
+
+
+def holds_a(problem: GemmProblem, config: GemmConfig) -> bool:
+    """Whether A goes through registers, so that two pieces read it once. Only a long step hides the wait for it."""
+    long_steps = pieces(problem, config)[0] == 256 < config.block_n and config.block_k <= 64
+    return bool(config.x) or (long_steps and problem.itemsize == 2 and config.in_flight == 1)
+
+
+def strips(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[int, ...]:
+    """The width of the strips that a tile is stored in, and of a narrower last one. Empty if there is no room for any.
+
+    Narrow strips take more barriers, so they are for when the ring leaves no room for wide ones.
+    """
+    widths, column_bytes = pieces(problem, config), config.block_m * ITEMSIZE[problem.out_dtype]
+    for group_bytes in (8192, 4096):
+        width = min(widths[0], max(16, group_bytes * groups(config) // column_bytes))
+        found = (width, widths[-1]) if widths[-1] < width else (width,)
+        staging = min(config.block_n, width + sum(found)) * column_bytes
+        # The last term is the barriers, and the arguments that the warp groups are sent.
+        if gpu.room_for(config.stages * config.stage_bytes(problem) + staging + 512) >= config.per_sm:
+            return found
+    return ()
+
+
+class Cut(NamedTuple):
+    """The tiles of the last wave, each in up to `split_k` parts, as far as there are idle SMs for them."""
+
+    tiles: int
+    parts: int
+    part_steps: int
+    """Of each part but the last."""
+
+
+def last_wave(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Cut:
+    places, steps = gpu.sms * config.per_sm, cdiv(problem.k, config.block_k)
+    tiles = config.tiles(problem) % places or places
+    parts = min(config.split_k, places // tiles, steps)
+    if parts == 1:
+        return Cut(tiles, 1, steps)
+    # The last part is longer by the steps that fit into the others' handing over, which it would otherwise sit out.
+    lead = (96 * 1024 + 6 * config.area(problem)) / config.stage_bytes(problem)
+    return Cut(tiles, parts, max(1, min(round((steps - lead) / parts), (steps - 1) // (parts - 1))))

@@ -1,0 +1,94 @@
+"""Copying an operand into a form that TMA and wgmma take, ahead of the product.
+
+TMA needs rows that start on 16 bytes, and is up to twice as fast if they start on cache lines; wgmma transposes only
+16-bit types. A copy moves each element twice, which is little beside a large product.
+"""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from autotune_kernels.arguments import Pointer
+from autotune_kernels.call import Copy, KernelCall
+from autotune_kernels.dtypes import vector_width
+from autotune_kernels.gemm.config import cdiv
+from autotune_kernels.gemm.problem import GemmProblem, Strides
+from autotune_kernels.gemm.tiles import await_inputs, tile_mask, tile_origin, tile_pointers
+from autotune_kernels.gpu import Gpu
+
+LINE_BYTES = 128
+
+
+@triton.jit(do_not_specialize=range(2, 8))
+def repack(
+    source_ptr, target_ptr, height, width, stride_b, stride_r, stride_c, pitch,
+    ROWS: tl.constexpr, COLS: tl.constexpr, LAYOUT: tl.constexpr, ALIGN: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    batch, row0, col0 = tile_origin(tl.program_id(0), height, width, 1, ROWS, COLS)
+    rows, cols = row0 + tl.arange(0, ROWS), col0 + tl.arange(0, COLS)
+    sources = tile_pointers(source_ptr, batch, rows, cols, stride_b, stride_r, stride_c, LAYOUT, ALIGN)
+    targets = tile_pointers(target_ptr, batch, rows, cols, height.to(tl.int64) * pitch, pitch, 1, "N", 16)
+    await_inputs(PDL)
+    values = tl.load(sources, tile_mask(rows, cols, height, width, LAYOUT, ALIGN), 0.0)
+    tl.store(targets, values, tile_mask(rows, cols, height, pitch, "N", 16))
+
+
+def straddles(strides: Strides, itemsize: int, pitch: int) -> bool:
+    return max(strides.row, strides.col) * itemsize % pitch != 0
+
+
+def new_layouts(problem: GemmProblem, pitch: int) -> tuple[str | None, str | None]:
+    """For A and for B, the layout to copy it into. None if it will do as it is, with rows that start on `pitch` bytes.
+
+    Rows that TMA can take stay as they are, whatever `pitch`, if there are few tiles to read them.
+    """
+    width, given = vector_width(problem.dtype), problem.particulars
+
+    def wanted(layout: str, align: int, strides: Strides, along_k: str, others: int) -> str | None:
+        target = layout if problem.itemsize == 2 and layout != "S" else along_k
+        slow = straddles(strides, problem.itemsize, pitch) and others > 2048
+        return None if (layout, align) == (target, width) and not slow else target
+
+    return (
+        wanted(problem.layout[0], problem.align_a, given.a, "N", problem.n),
+        wanted(problem.layout[1], problem.align_b, given.b, "T", problem.m),
+    )
+
+
+def repacked(problem: GemmProblem, pitch: int, gpu: Gpu) -> tuple[GemmProblem, tuple[Copy, ...]]:
+    """The problem as it stands after the copies, and the copies."""
+    given, (new_a, new_b), copies = problem.particulars, new_layouts(problem, pitch), []
+    if new_a:
+        strides, copy = _copy(problem, (problem.m, problem.k), given.a, problem.layout[0], problem.align_a, new_a, gpu)
+        given = replace(given, a=strides)
+        copies += [copy]
+    if new_b:
+        strides, copy = _copy(problem, (problem.k, problem.n), given.b, problem.layout[1], problem.align_b, new_b, gpu)
+        given = replace(given, b=strides)
+        copies += [copy._replace(slot=problem.slots.index(name)) for name in ("b", "up")[: problem.products]]
+    layout = (new_a or problem.layout[0]) + (new_b or problem.layout[1])
+    return replace(problem, layout=layout, given=given), tuple(copies)
+
+
+def _copy(
+    problem: GemmProblem, shape: tuple[int, int], strides: Strides, layout: str, align: int, target: str, gpu: Gpu
+) -> tuple[Strides, Copy]:
+    if target == "T":  # The kernel writes rows, so it is shown the transpose.
+        shape, strides = shape[::-1], Strides(strides.batch, strides.col, strides.row)
+        layout = {"N": "T", "T": "N"}.get(layout, layout)
+    (height, width), count = shape, problem.batch if strides.batch else 1
+    line = LINE_BYTES // problem.itemsize
+    pitch = cdiv(width, line) * line
+    rows, cols = (64, 64) if layout == "T" or width <= 64 else (16, 256)
+    call = KernelCall(
+        repack,
+        programs=count * cdiv(height, rows) * cdiv(width, cols),
+        arguments=(Pointer(0, problem.dtype, align > 1), Pointer(1, problem.dtype), height, width, *strides, pitch),
+        constants={"ROWS": rows, "COLS": cols, "LAYOUT": layout, "ALIGN": align, "PDL": gpu.has_pdl},
+        warps=4,
+        stages=1,
+        pdl=gpu.has_pdl,
+    )
+    between = height * pitch if strides.batch else 0
+    return Strides(between, *((pitch, 1) if target == "N" else (1, pitch))), Copy(0, count * height * pitch, call)

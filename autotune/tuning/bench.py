@@ -35,6 +35,7 @@ class Bench:
         self._error = torch.empty_like(self._expected)
         self._baseline = functools.partial(harness.baseline, out=self._output)
         self._calls = sets if gpu.interpreted else timer.calls_for(self._baseline, sets)
+        self._pacer: torch.cuda.CUDAGraph | None = None
 
     def trial(self, config: Config) -> Outcome:
         try:
@@ -45,9 +46,7 @@ class Bench:
             runner = self._checked(kernel)
         except WrongResultError as error:
             return Outcome(Status.WRONG, reason=str(error))
-        # A graph that has been filled out with repeats is short, and can afford more samples.
-        [samples] = self._sample([runner], rounds=3 if len(self._calls) > 2 else 1, sample_us=0)
-        time_us = statistics.median(samples)
+        time_us = timing.wall_us(runner, self._inputs) if self._gpu.interpreted else self._paced(runner)
         if not 0 < time_us < math.inf:
             return Outcome(Status.CRASHED, reason=f"its time came out as {time_us}")
         return Outcome(Status.OK, time_us)
@@ -81,6 +80,19 @@ class Bench:
             raise WrongResultError(f"{wrong} of {output.numel()} elements are wrong; {unwritten} are NaN or unwritten")
         return lambda *inputs: kernel(*inputs, output)
 
+    def _paced(self, runner: timing.Runner) -> float:
+        """Its time at the clock of the first trial. Near the power limit, the clock differs by a tenth between trials.
+
+        PyTorch runs beside each trial and shows how fast the card is just then.
+        """
+        self._pacer = self._pacer or self._timer.capture(self._baseline, self._calls)
+        graphs = self._timer.capture(runner, self._calls), self._pacer
+        # A graph that has been filled out with repeats is short, and can afford more samples.
+        ours, theirs = self._timer.replay(graphs, len(self._calls), 3 if len(self._calls) > 2 else 2, sample_us=0)
+        if (key := (self.op.name, self.problem)) not in _paces:
+            _paces[key] = min(self._timer.replay([self._pacer], len(self._calls), rounds=5, sample_us=0)[0])
+        return _paces[key] * statistics.median(own / other for own, other in zip(ours, theirs, strict=True))
+
     def _sample(self, runners: Sequence[timing.Runner], rounds: int, sample_us: float) -> list[list[float]]:
         if not self._gpu.interpreted:
             return self._timer.race(runners, self._calls, rounds, sample_us)
@@ -90,6 +102,8 @@ class Bench:
 
 _timer = timing.GraphTimer()
 _bench: Bench | None = None
+_paces: dict[tuple[str, Problem], float] = {}
+"""PyTorch's best time at each problem's first trial."""
 
 
 def set_up(index: int | None) -> None:

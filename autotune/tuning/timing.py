@@ -47,7 +47,12 @@ class GraphTimer:
 
         Each runner must have run once already: nothing may be set up during capture.
         """
-        graphs = [self._capture(runner, calls) for runner in runners]
+        return self.replay([self.capture(runner, calls) for runner in runners], len(calls), rounds, sample_us)
+
+    def replay(
+        self, graphs: Sequence[torch.cuda.CUDAGraph], calls: int, rounds: int, sample_us: float
+    ) -> list[list[float]]:
+        """`race`, of graphs that have been captured already, with this many calls each."""
         replays = [max(1, round(sample_us / _elapsed_us(_sample(graph, 1)))) if sample_us else 1 for graph in graphs]
         events: list[list[Any]] = [[] for _ in graphs]
         for turn, offset in itertools.product(range(rounds), range(len(graphs))):
@@ -55,11 +60,11 @@ class GraphTimer:
             index = (turn + (-offset if turn % 2 else offset)) % len(graphs)
             events[index].append(_sample(graphs[index], replays[index]))
         return [
-            [_elapsed_us(pair) / (count * len(calls)) for pair in pairs]
+            [_elapsed_us(pair) / (count * calls) for pair in pairs]
             for pairs, count in zip(events, replays, strict=True)
         ]
 
-    def _capture(self, runner: Runner, calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
+    def capture(self, runner: Runner, calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=self._first.pool() if self._first else None)  # torch.cuda.graph() empties the cache.
         for inputs in calls:

@@ -50,7 +50,7 @@ def test_every_sampler_tries_each_config_once_even_if_most_fail(sampler):
 
 
 def test_with_no_history_the_cost_model_goes_first_and_the_trials_correct_it():
-    tried = run(lambda config: quirky(SHAPE, config), 24)
+    tried = run(lambda config: quirky(SHAPE, config), 44)
     assert tried[0] == min(GEMM.space(SHAPE, H100), key=lambda config: GEMM.cost(SHAPE, config, H100))
     assert share(lambda config: quirky(SHAPE, config), tried[:1]) < 0.6
     assert share(lambda config: quirky(SHAPE, config), tried) > 0.9

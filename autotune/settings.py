@@ -1,7 +1,7 @@
 """The dispatcher's settings. What `configure` has not set comes from the environment, or is the default."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ CHOICES = {
     "on_miss": ("fallback", "tune", "error"),
     "precision": PRECISIONS,
 }
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,20 @@ class Settings:
     use: str = "fastest"
     on_miss: str = "fallback"
     precision: str | None = None
+    invariant: bool = False
 
     @classmethod
     def resolve(cls, configured: Mapping[str, Any]) -> Self:
-        values = {name: configured.get(name) or _from_environment(name) for name in CHOICES}
-        return cls(databases(configured.get("db")), **{name: value for name, value in values.items() if value})
+        values = {name: configured.get(name) or _from_environment(name, CHOICES[name]) for name in CHOICES}
+        invariant = configured.get("invariant")
+        if invariant is None:
+            invariant = _SWITCH[_from_environment("invariant", _SWITCH) or "0"]
+        chosen = {name: value for name, value in values.items() if value}
+        return cls(databases(configured.get("db")), **chosen, invariant=invariant)
 
 
-def checked(name: str, value: str, source: str | None = None) -> str:
-    if value not in CHOICES[name]:
-        raise UsageError(f"{source or name} must be one of {', '.join(CHOICES[name])}; got {value!r}")
-    return value
+def checked(name: str, value: str) -> str:
+    return _one_of(CHOICES[name], name, value)
 
 
 def default_database() -> Path:
@@ -52,7 +56,13 @@ def databases(given: PathLike | Iterable[PathLike] | None) -> tuple[Path, ...]:
     return tuple(Path(os.path.expanduser(name)).absolute() for name in names) or (default_database(),)  # noqa: PTH111
 
 
-def _from_environment(name: str) -> str | None:
+def _one_of(choices: Collection[str], source: str, value: str) -> str:
+    if value not in choices:
+        raise UsageError(f"{source} must be one of {', '.join(choices)}; got {value!r}")
+    return value
+
+
+def _from_environment(name: str, choices: Collection[str]) -> str | None:
     variable = f"AUTOTUNE_{name.upper()}"
     value = os.environ.get(variable, "").strip().lower()
-    return checked(name, value, variable) if value else None
+    return _one_of(choices, variable, value) if value else None

@@ -38,6 +38,6 @@ def isolated(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AUTOTUNE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    dispatch.configure(db=None, use=None, on_miss=None, precision=None)
+    dispatch.configure(db=None, use=None, on_miss=None, precision=None, invariant=None)
     torch.manual_seed(0)
     torch.backends.cuda.matmul.fp32_precision = "ieee"

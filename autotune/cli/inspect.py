@@ -44,19 +44,24 @@ def explain(
     """
     from autotune.reporting import rows
     from autotune.routing.catalog import Catalog
-    from autotune.routing.policy import choose
+    from autotune.routing.policy import choose, gemm_rival
     from autotune.settings import Settings
     from autotune.tuning.targets import find_targets
     from autotune.workloads.request import gather
+    from autotune_kernels.gemm.op import GEMM
     from autotune_kernels.gpu import Gpu
 
     settings = Settings.resolve({"db": db})
     stored = {Gpu(*each.gpu): None for each in rows.read_winners(db, missing_ok=db is None)}
     named = [each for each in stored if gpu and each.matches(gpu)]
     cards = named or [target.gpu for target in find_targets(gpu, must_run=False)]
-    [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note)
+    [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note, invariant=settings.invariant)
+    problem = GEMM.problem(task.problem.fields)
+    rival = gemm_rival(problem, own="tf32" if problem.precision == "tf32" else "ieee")
     for card in cards:
-        answer = choose(task.op, task.problem, card, settings, Catalog(settings, warn=lambda _: None)).explanation()
+        answer = choose(
+            task.op, task.problem, card, settings, Catalog(settings, warn=lambda _: None), rival=rival
+        ).explanation()
         lines = {
             "gpu": rows.heading(card.name),
             "bucket": task.problem.bucket,

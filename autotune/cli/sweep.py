@@ -21,6 +21,7 @@ def sweep(
     shape: Annotated[list[str] | None, Option(metavar="MxNxK", help="One problem. May be repeated.")] = None,
     dtype: Dtype = None,
     layout: Layout = None,
+    invariant: Annotated[bool, Option("--invariant", help="Tune for the setting of that name.")] = False,
     gpu: GpuName = None,
     trials: Annotated[int | None, Option(min=1, help=f"For each bucket. Default: {DEFAULT_TRIALS}.")] = None,
     sampler: Annotated[Sampler, Option(help="How configs are proposed.")] = Sampler.GUIDED,
@@ -51,7 +52,7 @@ def sweep(
 
         targets = find_targets(gpu, must_run=not (dry_run or compile_only))
         sweeping.announce(targets, asked=gpu is not None)
-        tasks = gather(files or [], shape or [], dtype, layout, targets[0].gpu.interpreted, note)
+        tasks = gather(files or [], shape or [], dtype, layout, targets[0].gpu.interpreted, note, invariant=invariant)
         if dry_run:
             sweeping.plan(tasks, targets, options, databases(db)[0])
         elif compile_only:

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from autotune.routing import modes
 from autotune_kernels.dtypes import VECTOR_BYTES
 
 
@@ -24,9 +26,20 @@ def is_direct(out: Tensor) -> bool:
     return out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
 
 
+def is_same(out: object, tensor: object) -> bool:
+    """Whether these are the same elements, in the same order."""
+    if not (_has_memory(out) and _has_memory(tensor)):
+        return False
+    return (out.data_ptr(), out.shape, out.stride()) == (tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
+def is_transposed(out: object) -> bool:
+    return _has_memory(out) and out.dim() == 2 and not out.is_contiguous() and out.stride() == (1, len(out))
+
+
 def interleaves(out: Tensor, tensor: Tensor) -> bool:
     """Whether an input lies among `out`'s elements, as the other half of each row would. A sure overlap raises."""
-    if not (_has_memory(out) and _spans_meet(out, tensor)):
+    if not (_has_memory(out) and _has_memory(tensor) and _spans_meet(out, tensor)):
         return False
     if out.data_ptr() == tensor.data_ptr() or (_is_dense(out) and _is_dense(tensor)):
         raise RuntimeError("`out` overlaps an input, which would be overwritten while it is read; clone the input")
@@ -37,14 +50,13 @@ def fitted(out: Tensor, shape: Sequence[int]) -> Tensor:
     """Resize as torch does: silently only if `out` is empty."""
     if out.shape != tuple(shape):
         if out.numel():
-            warnings.warn(f"`out` was resized from {list(out.shape)} to {list(shape)}", UserWarning, stacklevel=4)
+            warnings.warn(f"`out` was resized from {list(out.shape)} to {list(shape)}", UserWarning, stacklevel=6)
         out.resize_(tuple(shape))
     return out
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter)
-    return plain and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+def _has_memory(tensor: Any) -> TypeGuard[Tensor]:
+    return modes.is_dense(tensor) and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def _span(tensor: Tensor) -> int:

@@ -3,16 +3,30 @@
 import functools
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 from autotune.routing.catalog import Catalog
 from autotune.settings import Settings
+from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
 from autotune_kernels.ladder import rung_of
 from tuning_db import Winner
 
 TUNED, PREDICTED, TORCH = "tuned", "predicted", "torch"
+
+
+class Rival(Enum):
+    """What PyTorch has to offer for a call."""
+
+    EQUAL = auto()
+    STAND_IN = auto()
+    """Another way to a result as good. It runs where it was seen to be the faster, but not on a miss."""
+    IMITATION = auto()
+    """A slow way round, for when no kernel can run."""
+    BARRED = auto()
+    """Nothing with the numerics that were asked for, whatever `use` says."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +60,13 @@ def choose(
     settings: Settings,
     catalog: Catalog,
     *,
-    torch_can: bool = True,
+    rival: Rival = Rival.EQUAL,
     broken: Container[Config] = (),
 ) -> Choice:
-    """`torch_can` says whether PyTorch has this operation at all; `broken` holds configs that failed to load."""
-    if reason := "use=torch" if settings.use == "torch" else op.uncovered(problem, gpu):
+    """`broken` holds configs that failed to load."""
+    if reason := "use=torch" if settings.use == "torch" and rival is not Rival.BARRED else op.uncovered(problem, gpu):
         return Choice(TORCH, reason)
-    ours_only = settings.use == "kernels" or not torch_can
+    ours_only = settings.use == "kernels" or rival in (Rival.IMITATION, Rival.BARRED)
     winner = catalog.find(op, problem, gpu)
     if isinstance(winner, str):
         fallback = Choice(TORCH, winner, miss=True)
@@ -62,13 +76,22 @@ def choose(
             tuned = Choice(TUNED, _record(winner), config)
             return tuned if ours_only else _against_torch(tuned, winner, problem)
         fallback = Choice(TORCH, f"the winner for {problem.bucket} cannot run {problem} here")
-    if ours_only:
+    if ours_only or rival is Rival.STAND_IN:
         for config in _ranked(op, _representative(problem), gpu):
             if config not in broken and op.fits(problem, config, gpu):
                 return replace(
                     fallback, source=PREDICTED, config=config, reason=f"{fallback.reason}; the cost model chose"
                 )
     return fallback
+
+
+def gemm_rival(problem: GemmProblem, own: str) -> Rival:
+    """`own` is the precision that PyTorch is set to."""
+    if problem.invariant or problem.precision == "precise":
+        return Rival.BARRED
+    if problem.precision in (None, own):
+        return Rival.EQUAL
+    return Rival.STAND_IN if (problem.precision, own) == ("tf32x3", "ieee") else Rival.IMITATION
 
 
 def _record(winner: Winner) -> str:

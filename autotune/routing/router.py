@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from autotune.routing.catalog import Catalog
-from autotune.routing.policy import PREDICTED, TORCH, TUNED, Choice, Explanation, choose
+from autotune.routing.policy import PREDICTED, TORCH, TUNED, Choice, Explanation, Rival, choose
 from autotune.routing.tune_now import tune_now
 from autotune.settings import Settings
 from autotune.tuning.process import describe
@@ -39,19 +39,19 @@ class Router:
         self._broken: dict[Hashable, set[Config]] = {}
         self._tuned: set[Hashable] = set()
 
-    def choose(self, op: AnyOp, problem: Problem, device: torch.device, torch_can: bool) -> Choice:
+    def choose(self, op: AnyOp, problem: Problem, device: torch.device, rival: Rival) -> Choice:
         gpu = gpu_of(device)
         assert gpu is not None
         broken = self._broken.get((op.name, problem.bucket, gpu), ())
-        return choose(op, problem, gpu, self.settings, self._catalog, torch_can=torch_can, broken=broken)
+        return choose(op, problem, gpu, self.settings, self._catalog, rival=rival, broken=broken)
 
-    def bind(self, op: AnyOp, problem: Problem, device: torch.device, torch_can: bool) -> tuple[Choice, Launch | None]:
+    def bind(self, op: AnyOp, problem: Problem, device: torch.device, rival: Rival) -> tuple[Choice, Launch | None]:
         """Choose, act on a miss, and load the kernel. One that fails to load gives way to the next choice."""
         gpu = gpu_of(device)
         assert gpu is not None
         bucket = op.name, problem.bucket, gpu
         while True:
-            choice = self.choose(op, problem, device, torch_can)
+            choice = self.choose(op, problem, device, rival)
             if choice.miss and self.settings.on_miss == "error":
                 raise LookupError(f"{choice.reason}, and on_miss is 'error'; tune it with `autotune sweep`")
             if choice.miss and self.settings.on_miss == "tune" and bucket not in self._tuned and not capturing(device):
@@ -78,8 +78,10 @@ class Router:
     def never_ours(self, op: AnyOp, stems: Collection[str]) -> bool:
         """Whether PyTorch gets every problem whose bucket's name starts so."""
         settings = self.settings
-        if settings.precision or settings.use == "torch":
-            return not settings.precision
+        if settings.precision or settings.invariant:
+            return False
+        if settings.use == "torch":
+            return True
         return (settings.use, settings.on_miss) == ("fastest", "fallback") and not self._catalog.has_lead(op, stems)
 
     def is_provisional(self, choice: Choice, device: torch.device) -> bool:

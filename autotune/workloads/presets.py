@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from autotune.workloads.task import Task
 from autotune.workloads.values import Dtype
 from autotune_kernels.gemm.op import GEMM
-from autotune_kernels.gemm.problem import GemmProblem
 
 TOKENS = [2**power for power in range(13)]
 SQUARES = (256, 512, 1024, 2048, 4096)
@@ -56,4 +55,4 @@ def tiny_workload(dtype: Dtype | None = None, layout: str | None = None) -> list
 
 
 def _task(m: int, n: int, k: int, dtype: Dtype, layout: str, count: int = 1) -> Task:
-    return Task(GEMM, GemmProblem.dense(m, n, k, dtype=dtype.name, layout=layout, precision=dtype.precision), count)
+    return Task(GEMM, dtype.problem(m, n, k, layout), count)

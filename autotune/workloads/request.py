@@ -1,6 +1,7 @@
 """From a command line's files, shapes and defaults to one task for each bucket."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import UsageError
@@ -17,15 +18,33 @@ def gather(
     layout: str | None,
     interpreted: bool,
     note: Callable[[str], object],
+    *,
+    invariant: bool = False,
 ) -> list[Task]:
-    """`note` hears of everything that was assumed or left out."""
+    """`note` hears of everything that was assumed or left out. `invariant` makes every problem so."""
+    tasks = _tasks(files, shapes, dtype, layout, interpreted, note)
+    return bucketed(map(_invariant, tasks) if invariant else tasks)
+
+
+def _invariant(task: Task) -> Task:
+    return replace(task, problem=task.op.problem(task.problem.fields | {"invariant": True}))
+
+
+def _tasks(
+    files: Sequence[Path],
+    shapes: Sequence[str],
+    dtype: str | None,
+    layout: str | None,
+    interpreted: bool,
+    note: Callable[[str], object],
+) -> list[Task]:
     element = values.dtype(dtype if dtype is not None else "fp16" if interpreted else "bf16")
     order = None if layout is None else values.layout(layout)
     if not files and not shapes:
         if interpreted:
             note("tuning a tiny workload, since the default one would take the interpreter days")
         preset = presets.tiny_workload if interpreted else presets.default_workload
-        return bucketed(preset(element if dtype else None, order))
+        return preset(element if dtype else None, order)
     tasks = [Task(GEMM, values.shape(shape, element, order or "NN")) for shape in shapes]
     assumed = [f"--dtype {element.name}"] * (dtype is None) + ["--layout NN"] * (layout is None)
     if shapes and assumed:
@@ -34,4 +53,4 @@ def gather(
         tasks += read_table(path, element, order or "NT", note)
     if not tasks:
         raise UsageError("the workload has no row that can be tuned")
-    return bucketed(tasks)
+    return tasks

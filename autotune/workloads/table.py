@@ -11,20 +11,22 @@ from autotune.errors import UsageError
 from autotune.workloads import values
 from autotune.workloads.task import Task
 from autotune.workloads.values import Dtype
+from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.op import GEMM
-from autotune_kernels.gemm.problem import PRECISIONS, GemmProblem
+from autotune_kernels.gemm.problem import ACTIVATIONS, PRECISIONS, SCALES, Epilogue
 
 MAX_BYTES = 16 * 2**20
 HEADER_LINES = 50
 """How far down the header may be, below titles and comments."""
 
-_COLUMNS = {"group", "m", "n", "k", "batch", "dtype", "layout", "bias", "activation", "gated", "precision", "count"}
+_SWITCHES = ("bias", "gated", "residual", "accumulate")
+_COLUMNS = {
+    *("group", "m", "n", "k", "batch", "dtype", "layout", "precision", "invariant", "count"),
+    *("activation", "scales", "out_dtype", *_SWITCHES),
+}
 _ALIASES = {"b": "batch"}
-_EPILOGUES = ("bias", "activation", "gated")
-_NO = {"", "0", "0.0", "false", "no", "none"}
 _NOT_A_PRODUCT = re.compile(r"(?!#[A-Z/0]+[!?]$|#N/A$|##+$)#.*|(?i:(grand |sub)?totals?|sum):?", re.DOTALL)
 """The first cell of a total, or of a comment, which a spreadsheet's #REF! is not."""
-_UNTUNED_PRECISIONS = ("tf32x3", "precise")
 
 
 def read_table(path: Path, dtype: Dtype, layout: str, note: Callable[[str], object]) -> list[Task]:
@@ -63,19 +65,35 @@ def _task(row: dict[str, str], dtype: Dtype, layout: str) -> Task:
     batch = values.whole_number(row.get("batch") or "1", "batch", least=0)
     count = values.whole_number(row.get("count") or "1", "count", least=0, most=values.MAX_COUNT)
     layout = values.layout(row.get("layout") or layout)
-    precision = row.get("precision", "").lower()
-    if precision and precision not in PRECISIONS:
-        kind = values.UntunableValueError if precision in _UNTUNED_PRECISIONS else UsageError
-        raise kind(f"precision must be {' or '.join(PRECISIONS)}; got {precision[:40]!r}")
+    precision = values.choice(row.get("precision", ""), "precision", PRECISIONS)
     dtype = values.dtype(row["dtype"]) if row.get("dtype") else dtype
-    if any(row.get(column, "").lower() not in _NO for column in _EPILOGUES):
-        raise values.UntunableValueError("there is no kernel with a bias, an activation or a gate")
+    epilogue, invariant = _epilogue(row, dtype.name == FP8), values.switch(row.get("invariant", ""), "invariant")
     if 0 in (m, n, k, batch, count):
         raise values.UntunableValueError("a size or count of 0 leaves nothing to run")
-    problem = GemmProblem.dense(
-        m, n, k, batch=batch, dtype=dtype.name, layout=layout, precision=precision or dtype.precision
-    )
-    return Task(GEMM, problem, count)
+    if batch > 1 and dtype.name == FP8:
+        raise values.UntunableValueError("fp8 takes no batch")
+    dtype = dtype._replace(precision=precision or dtype.precision)
+    return Task(GEMM, dtype.problem(m, n, k, layout, batch=batch, invariant=invariant, epilogue=epilogue), count)
+
+
+def _epilogue(row: dict[str, str], fp8: bool) -> Epilogue:
+    """Only what an operation of the dispatcher can ask for."""
+    bias, gated, residual, in_place = (values.switch(row.get(name, ""), name) for name in _SWITCHES)
+    activation = values.choice(row.get("activation", ""), "activation", ACTIVATIONS)
+    if fp8:
+        if activation or gated or residual or in_place:
+            raise values.UntunableValueError("fp8 takes a bias, but no activation, gate or residual")
+        out_dtype = values.dtype(row.get("out_dtype") or "bf16").name
+        if out_dtype == FP8:
+            raise values.UntunableValueError("there is no kernel with an fp8 result")
+        return Epilogue(
+            bias, scales=values.choice(row.get("scales", ""), "scales", SCALES) or "tensor", out_dtype=out_dtype
+        )
+    if gated and (bias or residual or in_place):
+        raise values.UntunableValueError("a gate takes no bias or residual")
+    if in_place and (bias or activation):
+        raise values.UntunableValueError("accumulating in place takes no bias or activation")
+    return Epilogue(bias, activation or ("silu" if gated else None), gated, residual or in_place, in_place)
 
 
 def _rows(path: Path, note: Callable[[str], object]) -> Iterator[tuple[int, dict[str, str]]]:

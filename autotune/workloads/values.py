@@ -1,11 +1,13 @@
 """Reading sizes, dtypes and layouts as people type them. Each error says what was expected."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autotune.errors import UsageError
-from autotune_kernels.gemm.problem import LAYOUTS, GemmProblem
+from autotune_kernels.dtypes import FP8
+from autotune_kernels.gemm.problem import LAYOUTS, PLAIN, Epilogue, GemmProblem
 
 MAX_SIZE = 2**31
 MAX_COUNT = 2**63 - 1
@@ -15,13 +17,21 @@ class Dtype(NamedTuple):
     name: str
     precision: str | None = None
 
+    def problem(self, m: int, n: int, k: int, layout: str, **more: Any) -> GemmProblem:
+        """fp8 comes with one scale for each tensor and a bf16 result, unless `more` has another epilogue."""
+        more.setdefault("epilogue", Epilogue(scales="tensor", out_dtype="bf16") if self.name == FP8 else PLAIN)
+        return GemmProblem.dense(m, n, k, dtype=self.name, layout=layout, precision=self.precision, **more)
+
 
 _DTYPES = {
     **dict.fromkeys(("fp16", "f16", "float16", "half"), Dtype("fp16")),
     **dict.fromkeys(("bf16", "bfloat16"), Dtype("bf16")),
     **dict.fromkeys(("fp32", "f32", "float32", "float"), Dtype("fp32")),
+    **dict.fromkeys(("fp8", FP8, "e4m3", "float8_e4m3fn"), Dtype(FP8)),
     "tf32": Dtype("fp32", "tf32"),
+    "tf32x3": Dtype("fp32", "tf32x3"),
 }
+_YES, _NO = {"1", "1.0", "true", "yes"}, {"", "0", "0.0", "false", "no", "none"}
 _PLAIN_NUMBER = re.compile(r"\+?(\d{1,20}|[1-9]\d{0,2}(?:[, _'\xa0\u202f]\d{3}){1,6})(?:[.,](?:0{1,2}|0{4,}))?")
 _SCIENTIFIC_NUMBER = re.compile(r"\d(?:\.(?P<decimals>\d{1,20}))?[eE]\+?(?P<power>\d{1,2})")
 _OTHER_DTYPES = re.compile(r"(fp|f|float)(4|8|64)\w*|double|u?int\d+|complex\d+")
@@ -51,7 +61,7 @@ def dtype(text: str) -> Dtype:
     name = text.strip().lower().removeprefix("torch.")
     if name not in _DTYPES:
         kind = UntunableValueError if _OTHER_DTYPES.fullmatch(name) else UsageError
-        raise kind(f"dtype must be fp16, bf16, fp32 or tf32; got {text[:40]!r}")
+        raise kind(f"dtype must be fp16, bf16, fp32, tf32, tf32x3 or fp8e4m3; got {text[:40]!r}")
     return _DTYPES[name]
 
 
@@ -62,12 +72,27 @@ def layout(text: str) -> str:
     return name
 
 
+def switch(text: str, what: str) -> bool:
+    word = text.strip().lower()
+    if word not in _YES | _NO:
+        raise UsageError(f"{what} must be 1 or 0; got {text[:40]!r}")
+    return word in _YES
+
+
+def choice(text: str, what: str, choices: Sequence[str]) -> str | None:
+    """None for an empty cell, or one that says no."""
+    word = text.strip().lower()
+    if word not in _NO and word not in choices:
+        raise UsageError(f"{what} must be one of {', '.join(choices)}; got {text[:40]!r}")
+    return None if word in _NO else word
+
+
 def shape(text: str, element: Dtype, order: str) -> GemmProblem:
     sizes = re.split("[x\N{MULTIPLICATION SIGN}]", text.lower())
     if len(sizes) != 3:
         raise UsageError(f"a shape is MxNxK, such as 16x4096x4096; got {text[:40]!r}")
     m, n, k = (whole_number(size, f"{name} of the shape {text[:40]}") for name, size in zip("MNK", sizes, strict=True))
-    return GemmProblem.dense(m, n, k, dtype=element.name, layout=order, precision=element.precision)
+    return element.problem(m, n, k, order)
 
 
 def seconds(text: str) -> float:

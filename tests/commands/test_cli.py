@@ -64,7 +64,7 @@ def test_sweep_show_explain_dispatch_report(autotune, db, tmp_path):
     [
         (["sweep", "--shape", "64x64"], "a shape is MxNxK"),
         (["sweep", "--shape", "0x64x64"], "M of the shape 0x64x64 must be from 1"),
-        (["sweep", "--dtype", "int8"], "dtype must be fp16, bf16, fp32 or tf32"),
+        (["sweep", "--dtype", "int8"], "dtype must be fp16, bf16, fp32, tf32"),
         (["sweep", "--budget", "soon"], "a budget is a duration"),
         (["sweep", "missing.csv"], "cannot read missing.csv"),
         (["sweep", "--gpu", "tpu", "--dry-run"], "one of a10, a100"),

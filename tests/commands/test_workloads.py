@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from autotune.errors import UsageError
@@ -5,6 +7,7 @@ from autotune.workloads import table, values
 from autotune.workloads.presets import default_workload
 from autotune.workloads.request import gather
 from autotune.workloads.task import bucketed
+from autotune_kernels.gemm.op import GEMM
 from support import problem
 
 CLEAN = "m,n,k,batch,dtype,count\n16,4096,1024,1,bf16,3\n128,64,64,2,fp16,1\n"
@@ -73,12 +76,38 @@ def test_a_file_past_the_limit_is_refused(read):
 
 
 def test_what_is_assumed_ignored_or_left_out_is_noted(read):
-    rows = ["8,8,8,,False,,a", "8,8,8,fp8e4m3,0,,b", "8,8,8,fp16,1,,c", "8,8,8,fp32,0,tf32x3,d", "8,8,8,fp32,0,tf32,e"]
-    tasks, notes = read("\n".join(["m,n,k,dtype,bias,precision,owner", *rows]))
+    rows = ["8,8,8,,False,,a", "8,8,8,int8,0,,b", "8,8,8,fp16,1,1,c", "0,8,8,fp32,0,,d", "8,8,8,tf32,0,,e"]
+    tasks, notes = read("\n".join(["m,n,k,dtype,bias,gated,owner", *rows]))
     assert [str(of) for of, _ in tasks] == ["8x8x8 bf16 NT", "8x8x8 fp32 tf32 NT"]
     for note in ("ignored the columns owner", "assumed dtype bf16 for 1 row", "assumed layout NT for 2 rows"):
         assert any(note in each for each in notes)
     assert sum("left out 1 row" in each for each in notes) == 3
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        ({"bias": "TRUE", "activation": "GELU", "residual": "1.0"}, "bf16 NT bias gelu residual"),
+        ({"gated": "1", "activation": ""}, "bf16 NT silu gated"),
+        ({"accumulate": "yes", "layout": "NN"}, "bf16 NN accumulate"),
+        ({"dtype": "fp32", "precision": "tf32x3", "invariant": "1"}, "fp32 tf32x3 NT invariant"),
+        ({"dtype": "torch.float8_e4m3fn"}, "fp8e4m3 NT scales=tensor out=bf16"),
+        (
+            {"dtype": "fp8e4m3", "scales": "row", "out_dtype": "half", "bias": "1"},
+            "fp8e4m3 NT scales=row out=fp16 bias",
+        ),
+    ],
+)
+def test_epilogues_and_numerics_are_part_of_the_bucket_and_survive_storage(read, cells, kind):
+    [(of, _)], _ = read(f"m,n,k,{','.join(cells)}\n1,16,16,{','.join(cells.values())}")
+    assert of.bucket.endswith(kind)
+    assert GEMM.problem(json.loads(json.dumps(of.fields))) == of
+
+
+@pytest.mark.parametrize(("column", "cell"), [("bias", "2"), ("activation", "swish"), ("precision", "high")])
+def test_an_epilogue_cell_that_means_nothing_is_named(read, column, cell):
+    with pytest.raises(UsageError, match=f"line 2: {column} must be .*; got '{cell}'"):
+        read(f"m,n,k,{column}\n8,8,8,{cell}")
 
 
 def test_a_bucket_is_tuned_at_its_most_called_size_and_has_all_of_its_calls(read):

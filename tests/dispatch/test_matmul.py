@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from autotune import dispatch
-from support import DEVICE, GPU, assert_near, assert_product, needs_gpu, ones, randn
+from support import DEVICE, GPU, assert_near, assert_product, needs_gpu, ones, randn, runs
 
 HALF = torch.float16 if GPU.interpreted else torch.bfloat16
 
@@ -18,15 +18,6 @@ HALF = torch.float16 if GPU.interpreted else torch.bfloat16
 @pytest.fixture(autouse=True)
 def kernels(isolated):
     dispatch.configure(use="kernels")
-
-
-@contextlib.contextmanager
-def runs(**expected):
-    before = dispatch.stats()
-    yield
-    assert {
-        source: now - before[source] for source, now in dispatch.stats().items() if now > before[source]
-    } == expected
 
 
 @st.composite
@@ -143,7 +134,7 @@ def test_fp32_is_exact_unless_tf32_is_allowed():
     for use in ("kernels", "fastest", "torch"):
         dispatch.configure(use=use)
         assert dispatch.matmul(a, b, precision="ieee").eq(2049).all()
-    with pytest.raises(ValueError, match="precision must be one of ieee, tf32; got 'half'"):
+    with pytest.raises(ValueError, match="precision must be one of ieee, tf32, tf32x3, precise; got 'half'"):
         dispatch.matmul(a, b, precision="half")
 
 

@@ -1,0 +1,56 @@
+"""PyTorch's modes, which a bare launch would silently leave out: autocast, autograd, transforms and TF32."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+
+from autotune_kernels.devices import INTERPRETING
+
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_DEVICE_TYPE = "cpu" if INTERPRETING else "cuda"
+
+torch_precision: Callable[[], str] = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+"""`torch.backends.cuda.matmul.fp32_precision`, which reflects the older switches too, without its attribute chain."""
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_intercepted(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether PyTorch has more to do than compute."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_neg() or not tensor.data_ptr()):  # Autograd's zeros have no memory.
+            return True
+    return bool(
+        _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+    )
+
+
+def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def autocast_dtype(out: Tensor | None) -> torch.dtype | None:
+    """Autocast leaves calls with an `out` alone."""
+    return torch.get_autocast_dtype(_DEVICE_TYPE) if out is None and torch.is_autocast_enabled(_DEVICE_TYPE) else None
+
+
+def needs_cast(tensor: Tensor | None, autocast: torch.dtype | None) -> bool:
+    if tensor is None or autocast is None:
+        return False
+    return tensor.is_floating_point() and tensor.dtype not in (autocast, torch.float64)
+
+
+def autocasted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_cuda and tensor.is_leaf and tensor.requires_grad:
+        # Autocast keeps one copy of each weight for its whole region. An einsum that does nothing returns that copy.
+        tensor = torch.einsum("...->...", tensor)
+    return tensor.to(dtype)

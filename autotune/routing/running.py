@@ -1,0 +1,156 @@
+"""Running a call: the part that every call takes, where each tenth of a microsecond shows."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from autotune.routing import modes, outputs
+from autotune.routing.modes import PLAIN, autocast_dtype, is_intercepted, torch_precision
+from autotune.routing.operation import Call
+from autotune.routing.plan import Plan, declined, make_plan, strict_demand, with_cast
+from autotune.routing.policy import TORCH, Explanation
+from autotune.routing.router import Router, calls, capturing, plans, remember, torch_shapes, with_router
+from autotune.settings import checked
+
+_INTERCEPTED = "a tracer or transform is active, or an operand's values are not in its memory"
+
+
+def run(call: Call) -> Tensor:
+    if is_dynamo_compiling():
+        return _traced(call)
+    operation, tensors, options, _, precision, out = call
+    shapes = key = None
+    try:
+        if type(tensors[0]) in PLAIN and type(tensors[1]) in PLAIN:
+            shapes = operation, tensors[0].shape, tensors[1].shape
+            if shapes not in torch_shapes or out is not None or precision is not None:
+                # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
+                key = (
+                    operation, options, precision, torch_precision(), is_grad_enabled(),
+                    _is_any_autocast_enabled() and autocast_dtype(out),
+                    *[
+                        x is None
+                        or (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad)
+                        for x in tensors
+                    ],
+                )  # fmt: skip
+    except (AttributeError, RuntimeError):  # No tensor; or nested, sparse or batched by vmap.
+        shapes = None
+    if key is not None:
+        return execute(plans.get(key) or first_plan(key, shapes, call), call)
+    if shapes is None:
+        return _hand_over(call, "our kernels take only plain, dense tensors")
+    calls[TORCH] += 1
+    return operation.eager(call)
+
+
+def first_plan(key: Hashable, shapes: Hashable, call: Call) -> Plan:
+    def planned(router: Router) -> Plan:
+        if key in plans:  # Another thread has just made it.
+            return plans[key]  # type: ignore[no-any-return]
+        if _is_hidden(call):
+            return declined(router.settings, call, _INTERCEPTED)
+        plan = make_plan(router, call)
+        if not router.is_provisional(plan.choice, call.tensors[0].device):
+            remember(key, plan, shapes if plan.by_shape else None)
+        return plan
+
+    return with_router(planned)
+
+
+def execute(plan: Plan, call: Call) -> Tensor:
+    if plan.split:
+        first, rest = call.operation.split(call)
+        return rest(run(first))
+    if call.out is not None and any(entangled := _entangled(call, call.out)):
+        apart = tuple(x.clone() if copy else x for x, copy in zip(call.tensors, entangled, strict=True))
+        return run(call._replace(tensors=apart))
+    multiply, tensors = plan.multiply, call.tensors
+    if multiply is None or (plan.choice.graphs_only and not capturing(tensors[0].device)):
+        calls[TORCH] += 1
+        return _by_torch(call, plan.precision) if plan.precision else call.operation.eager(call)
+    if is_intercepted(tensors):
+        return _hand_over(call, _INTERCEPTED)
+    if plan.cast:
+        return run(with_cast(call, plan.cast, modes.autocasted))
+    if call.out is not None:
+        return _into(call.out, plan, call)
+    calls[plan.choice.source] += 1
+    return call.operation.recorded(call, multiply) if plan.needs_grad else multiply(tensors + call.factors)
+
+
+def explain(call: Call) -> Explanation:
+    def explained(router: Router) -> Explanation:
+        plan = (
+            declined(router.settings, call, _INTERCEPTED) if _is_hidden(call) else make_plan(router, call, load=False)
+        )
+        if plan.split:
+            return explain(call.operation.split(call).first)
+        return router.explain(plan.choice, getattr(call.tensors[0], "device", torch.device("cpu")))
+
+    return with_router(explained)
+
+
+def _is_hidden(call: Call) -> bool:
+    """`is_intercepted`, for tensors that may be of any kind. Those that are not dense, or empty, are the plan's."""
+    try:
+        return is_intercepted([x for x in call.tensors if modes.is_dense(x) and x.numel()])
+    except RuntimeError:  # Batched by vmap.
+        return True
+
+
+def _hand_over(call: Call, reason: str) -> Tensor:
+    plan = with_router(lambda router: declined(router.settings, call, reason))
+    calls[TORCH] += 1
+    return _by_torch(call, plan.precision)
+
+
+def _by_torch(call: Call, precision: str | None) -> Tensor:
+    tensors, out = [x for x in (*call.tensors, call.out) if x is not None], call.out
+    exact = precision in ("ieee", "tf32x3") and not autocast_dtype(out) and _may_be_tf32()
+    if exact and all(isinstance(x, Tensor) and x.is_cuda and x.dtype == torch.float32 for x in tensors):
+        # Torch's switch is global, and other threads rely on it. Going through fp64 needs no switch.
+        wide = tuple(None if x is None else x.double() for x in call.tensors)
+        result = call.operation.eager(call._replace(tensors=wide, out=None)).float()
+        return result if out is None else outputs.fitted(out, result.shape).copy_(result)
+    return call.operation.eager(call)
+
+
+def _traced(call: Call) -> Tensor:
+    configured, invariant = _numerics()
+    precision = configured if call.precision is None else checked("precision", call.precision)
+    return _untraced(call) if strict_demand(call, precision, invariant) else _by_torch(call, precision)
+
+
+_untraced = torch.compiler.disable(run)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_be_tf32() -> bool:
+    return torch_precision() == "tf32"
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _numerics() -> tuple[str | None, bool]:
+    return with_router(lambda router: (router.settings.precision, router.settings.invariant))
+
+
+def _entangled(call: Call, out: Tensor) -> list[bool]:
+    """Which inputs `out` would overwrite while they are read. Raises where that is sure."""
+    own = call.operation.overwrites(call)
+    return [index != own and outputs.interleaves(out, x) for index, x in enumerate(call.tensors)]
+
+
+def _into(out: Tensor, plan: Plan, call: Call) -> Tensor:
+    assert plan.multiply is not None
+    if not outputs.is_plain(out, like=call.tensors[0]) or modes.needs_grad((*call.tensors, out)):
+        return _hand_over(call, "`out` cannot take the result")  # Which mostly means: raise as torch does.
+    calls[plan.choice.source] += 1
+    outputs.fitted(out, plan.shape)
+    if not outputs.is_direct(out):
+        return out.copy_(plan.multiply(call.tensors + call.factors))
+    torch.autograd.graph.increment_version(out)
+    return plan.multiply(call.tensors + call.factors, out)

@@ -1,5 +1,6 @@
 """What the GPU benchmarks share."""
 
+import functools
 import statistics
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import torch
 import triton
+from torch import Tensor
 
+from autotune import dispatch
 from autotune.tuning import timing
 from autotune.workloads.table import grouped_tasks
 from autotune.workloads.task import Task
@@ -32,20 +35,63 @@ def read_workload(path: Path) -> list[tuple[str, Task]]:
     return grouped_tasks(path, Dtype("bf16"), "NT", lambda text: print(text, file=sys.stderr))
 
 
+def summary(gains: Sequence[float]) -> str:
+    return f"geomean x{statistics.geometric_mean(gains):.3f}, worst x{min(gains):.3f}, best x{max(gains):.3f}"
+
+
+def dispatched(problem: GemmProblem, out_dtype: torch.dtype) -> timing.Runner:
+    """The call of `autotune.dispatch` that poses this problem, on the inputs of its harness."""
+    fused, precision = problem.epilogue, problem.precision
+    if fused.in_place or (problem.batch > 1 and str(fused)):
+        sys.exit(f"this benchmark cannot pose {problem}")
+
+    def linear(a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
+        named = dict(zip(problem.slots[2:], rest, strict=False))
+        return dispatch.linear(a, b.T, **named, activation=fused.activation, precision=precision)
+
+    if fused.scales:
+        return lambda a, b, scale_a, scale_b, bias=None: dispatch.scaled_mm(
+            a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype
+        )
+    if fused.gated:
+        return lambda a, b, up: dispatch.gated_linear(a, b.T, up.T, activation=fused.activation or "silu")
+    return linear if str(fused) else functools.partial(dispatch.matmul, precision=precision)
+
+
+class Configured:
+    """A runner under settings of its own, which it switches to when it is first called after another's."""
+
+    current: "Configured | None" = None
+
+    def __init__(self, runner: timing.Runner, *, use: str, invariant: bool = False) -> None:
+        self._runner, self._use, self._invariant = runner, use, invariant
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if Configured.current is not self:
+            Configured.current = self
+            dispatch.configure(use=self._use, invariant=self._invariant)
+        return self._runner(*inputs)  # type: ignore[no-any-return]
+
+
 class Track:
     """One problem's inputs, to check runners on and to race them over."""
 
     timer = timing.GraphTimer()
 
     def __init__(self, problem: GemmProblem) -> None:
-        self._harness = GemmHarness(problem, torch.device("cuda", 0))
-        sets = timing.input_sets(self._harness.inputs, describe_card(0).l2_bytes)
-        self.inputs, self._calls = sets[0], self.timer.calls_for(torch.matmul, sets)
+        self._harness = harness = GemmHarness(problem, torch.device("cuda", 0))
+        self.baseline, self.ours = harness.baseline, dispatched(problem, harness.out_dtype)
+        sets = timing.input_sets(harness.inputs, describe_card(0).l2_bytes)
+        self.inputs, self._calls = sets[0], self.timer.calls_for(self.baseline, sets)
+        self._expected = harness.reference(*self.inputs)
 
     def check(self, runner: timing.Runner) -> None:
-        expected, tolerance = self._harness.reference(*self.inputs), self._harness.tolerance
-        floor = tolerance * float(expected.square().mean().sqrt())
-        torch.testing.assert_close(runner(*self.inputs).to(expected.dtype), expected, rtol=tolerance, atol=floor)
+        expected, tolerance = self._expected, self._harness.tolerance
+        result, floor = runner(*self.inputs).to(expected.dtype), tolerance * float(expected.square().mean().sqrt())
+        torch.testing.assert_close(result, expected, rtol=tolerance, atol=floor)
+
+    def error(self, runner: timing.Runner) -> float:
+        return float((runner(*self.inputs) - self._expected).norm() / self._expected.norm())
 
     def race(self, runners: Sequence[timing.Runner]) -> list[float]:
         """Each runner's median device time in microseconds, from interleaved graph replays."""

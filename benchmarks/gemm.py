@@ -1,40 +1,39 @@
-"""Device time of `dispatch.matmul` beside `torch.matmul`, with the winners of a database. Prints CSV, then a summary.
+"""Device time of `autotune.dispatch` beside the best plain eager PyTorch, with the winners of a database.
 
-Each row is checked against a wider reference, then raced three ways in one run: PyTorch, our kernel alone
-(use=kernels), and as dispatched (use=fastest).
+Prints CSV, then a summary. Each row is checked against a wider reference, and all of its runners are raced together.
+A gain is PyTorch's time over the runner's:
+  kernel      our kernel alone (use=kernels);
+  dispatched  whichever dispatch chooses (use=fastest);
+  spaced      decode rows: our kernel and PyTorch's, each followed by a torch op, so that no two launches overlap;
+  invariant   with --invariant: our kernel under that setting;
+  inductor, triton_autotune   with --peers: see peers.py.
+`limit_share` is the roofline's time over our kernel's, and an error is relative to the reference's norm.
 """
 
 import argparse
 import csv
+import functools
+import operator
 import random
-import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
+import peers
 from autotune import dispatch
+from autotune.tuning.timing import Runner
 from autotune.workloads.presets import default_workload
+from autotune_kernels.devices import describe_card
 from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.roofline import limit_us
 from autotune_kernels.ladder import rung_of
-from common import WORKLOAD, Track, read_workload, start
+from common import WORKLOAD, Configured, Track, read_workload, start, summary
 
-
-class Mode:
-    """`dispatch.matmul` under one value of `use`, which it switches to when it is first called after another's."""
-
-    current = ""
-
-    def __init__(self, use: str) -> None:
-        self.use = use
-
-    def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        if Mode.current != self.use:
-            Mode.current = self.use
-            dispatch.configure(use=self.use)
-        return dispatch.matmul(a, b)
+GAINS = ("kernel", "dispatched", "spaced", "invariant", "inductor", "triton_autotune")
+FACTS = ("torch_us", "kernel_us", "limit_share", "source", "eager_route", "torch_error", "kernel_error")
+SAMPLED = 4
+"""Peers and `invariant` are raced on every fourth row of decode and prefill."""
 
 
 def sources_during(action: Callable[[], object]) -> str:
@@ -55,14 +54,43 @@ def between_rungs(problems: list[GemmProblem], count: int, seed: int) -> list[Ge
     return others
 
 
+def spaced(runner: Runner) -> Runner:
+    return lambda *inputs: runner(*inputs).relu_()
+
+
+def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[str, str], dict[str, float]]:
+    """The row's facts, and its gains."""
+    track = Track(problem)
+    kernel = Configured(track.ours, use="kernels", invariant=problem.invariant)
+    runners: dict[str, Runner] = {
+        "kernel": kernel,
+        "dispatched": Configured(track.ours, use="fastest", invariant=problem.invariant),
+    }
+    if "invariant" in extras:
+        runners["invariant"] = Configured(track.ours, use="kernels", invariant=True)
+    if "peers" in extras:
+        runners |= {"inductor": peers.inductor(), "triton_autotune": peers.triton_autotune}
+    sources = {name: sources_during(functools.partial(track.check, runner)) for name, runner in runners.items()}
+    theirs, *ours = track.race([track.baseline, *runners.values()])
+    gains = {name: theirs / time_us for name, time_us in zip(runners, ours, strict=True)}
+    if group == "decode":
+        spaced(kernel)(*track.inputs)
+        gains["spaced"] = operator.truediv(*track.race([spaced(track.baseline), spaced(kernel)]))
+    facts = (
+        *(f"{theirs:.2f}", f"{ours[0]:.2f}", f"{limit_us(problem, describe_card(0)) / ours[0]:.2f}"),
+        *(sources["kernel"], sources["dispatched"], *(f"{track.error(each):.2e}" for each in (track.baseline, kernel))),
+    )
+    return dict(zip(FACTS, facts, strict=True)), gains
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", type=Path, nargs="?", default=WORKLOAD, help="a CSV workload")
     parser.add_argument("--db", type=Path)
     parser.add_argument("--group", action="append", help="only the rows of this group; may be repeated")
-    parser.add_argument(
-        "--between", type=int, metavar="N", help="N random token counts in the default workload instead"
-    )
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="about 10 s a row")
+    parser.add_argument("--invariant", action="store_true")
+    parser.add_argument("--between", type=int, metavar="N", help="N random token counts in the default workload")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     machine = start()
@@ -72,30 +100,25 @@ def main() -> None:
     rows = [(group, task.problem) for group, task in tasks if isinstance(task.problem, GemmProblem)]
     if args.between:
         rows = [("between", each) for each in between_rungs([row[1] for row in rows], args.between, args.seed)]
+    sampled = [row for row in rows if row[0] in ("decode", "prefill")][::SAMPLED]
+    extras = {name for name in ("peers", "invariant") if getattr(args, name)}
 
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(
-        ["group", "problem", "torch_us", "kernel_us", "kernel", "kernel_gain", "eager_route", "dispatched_gain"]
-    )
-    gains: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-    kernels, fastest = Mode("kernels"), Mode("fastest")
+    table = csv.DictWriter(sys.stdout, ["group", "problem", *FACTS, *GAINS], lineterminator="\n")
+    table.writeheader()
+    results: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
     for group, problem in rows:
-        if args.group and group not in args.group:
-            continue
-        track = Track(problem)
-        source, route = (sources_during(lambda: track.check(mode)) for mode in (kernels, fastest))  # noqa: B023
-        theirs, ours, dispatched = track.race([torch.matmul, kernels, fastest])
-        gains[group].append((theirs / ours, theirs / dispatched))
-        times, shares = (f"{theirs:.2f}", f"{ours:.2f}"), [f"{gain:.3f}" for gain in gains[group][-1]]
-        table.writerow([group, problem, *times, source, shares[0], route, shares[1]])
+        if not args.group or group in args.group:
+            facts, gains = measure(group, problem, extras if (group, problem) in sampled else set())
+            table.writerow({"group": group, "problem": problem, **facts, **{k: f"{v:.3f}" for k, v in gains.items()}})
+            results[group].append(gains)
+            if extras and (group, problem) in sampled:
+                results[f"{group} sample"].append(gains)
 
     print(machine, file=sys.stderr)
-    for group, pairs in gains.items():
-        for label, values in zip(("our kernels alone", "as dispatched"), zip(*pairs, strict=True), strict=True):
-            figures = (
-                f"geomean x{statistics.geometric_mean(values):.3f}, worst x{min(values):.3f}, best x{max(values):.3f}"
-            )
-            print(f"{group}, {len(values)} rows, {label}: {figures}", file=sys.stderr)
+    for group, own in results.items():
+        for name in GAINS:
+            if all(name in gains for gains in own):
+                print(f"{group}, {len(own)} rows, {name}: {summary([gains[name] for gains in own])}", file=sys.stderr)
 
 
 if __name__ == "__main__":

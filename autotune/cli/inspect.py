@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -55,16 +56,17 @@ def explain(
     stored = {Gpu(*each.gpu): None for each in rows.read_winners(db, missing_ok=db is None)}
     named = [each for each in stored if gpu and each.matches(gpu)]
     cards = named or [target.gpu for target in find_targets(gpu, must_run=False)]
-    [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note, invariant=settings.invariant)
-    problem = GEMM.problem(task.problem.fields)
+    [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note)
+    problem = replace(GEMM.problem(task.problem.fields), invariant=settings.invariant)
+    if problem.precision == "ieee" and settings.precision:
+        problem = replace(problem, precision=settings.precision)
     rival = gemm_rival(problem, own="tf32" if problem.precision == "tf32" else "ieee")
     for card in cards:
-        answer = choose(
-            task.op, task.problem, card, settings, Catalog(settings, warn=lambda _: None), rival=rival
-        ).explanation()
+        catalog = Catalog(settings, warn=lambda _: None)
+        answer = choose(GEMM, problem, card, settings, catalog, rival=rival).explanation()
         lines = {
             "gpu": rows.heading(card.name),
-            "bucket": task.problem.bucket,
+            "bucket": problem.bucket,
             "source": answer.source,
             "config": answer.config and " ".join(f"{knob}={value}" for knob, value in answer.config.items()),
             "reason": answer.reason,

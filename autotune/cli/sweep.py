@@ -48,11 +48,12 @@ def sweep(
         from autotune.cli import sweeping
         from autotune.settings import databases
         from autotune.tuning.targets import find_targets
-        from autotune.workloads.request import gather
+        from autotune.workloads.request import gather, made_invariant
 
         targets = find_targets(gpu, must_run=not (dry_run or compile_only))
         sweeping.announce(targets, asked=gpu is not None)
-        tasks = gather(files or [], shape or [], dtype, layout, targets[0].gpu.interpreted, note, invariant=invariant)
+        tasks = gather(files or [], shape or [], dtype, layout, targets[0].gpu.interpreted, note)
+        tasks = made_invariant(tasks) if invariant else tasks
         if dry_run:
             sweeping.plan(tasks, targets, options, databases(db)[0])
         elif compile_only:

@@ -1,5 +1,7 @@
 """`dispatch.addmm`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -12,6 +14,16 @@ from autotune_kernels.gemm import fusion
 from autotune_kernels.gemm.operands import NotAProductError, Product, pose
 
 _REAL = int, float
+
+
+class _Form(NamedTuple):
+    """What a plan depends on, of the weights and of `out`."""
+
+    real: bool
+    reads_c: bool
+    weighted: bool
+    in_place: bool
+    transposed: bool
 
 
 def addmm(
@@ -28,35 +40,35 @@ def call_of(
 ) -> Call:  # fmt: skip
     real = isinstance(alpha, _REAL) and isinstance(beta, _REAL) and alpha != 0
     placed = out is not None and not is_dynamo_compiling()
-    options = (
-        real,
-        real and beta != 0,
-        real and not (alpha == 1 and beta in (0, 1)),
-        placed and outputs.is_same(out, c),
-        placed and outputs.is_transposed(out),
+    form = _Form(
+        real=real,
+        reads_c=real and beta != 0,
+        weighted=real and not (alpha == 1 and beta in (0, 1)),
+        in_place=placed and outputs.is_same(out, c),
+        transposed=placed and outputs.is_transposed(out),
     )
-    return Call(ADDMM, (a, b, c), options, (alpha, beta), precision, out)
+    return Call(ADDMM, (a, b, c), (form,), (alpha, beta), precision, out)
 
 
 class _Addmm(Operation):
     autocast = 3
 
     def pose(self, call: Call, needs_grad: bool) -> Product | None:
-        (a, b, c), (real, reads_c, weighted, in_place, transposed) = call.tensors, call.options
-        if not real:
+        (a, b, c), [form] = call.tensors, call.options
+        if not form.real:
             raise NotAProductError("our kernels take Python numbers for alpha and beta, and an alpha other than 0")
         if c is None or (a.dim(), b.dim()) != (2, 2):
             raise NotAProductError("addmm takes a tensor and two matrices")
         product = pose(a, b)
         if not fusion.takes_residual(product, c):
             raise NotAProductError("c has not the result's dtype, or does not broadcast to its shape")
-        if transposed:
+        if form.transposed:
             return None
-        if reads_c and not in_place and fusion.takes_bias(product, c):
+        if form.reads_c and not form.in_place and fusion.takes_bias(product, c):
             product = fusion.with_bias(product, c, 2)
-        elif reads_c:
-            product = fusion.with_residual(product, c, 2, in_place=bool(in_place))
-        return fusion.with_weights(product, 3, 4) if weighted else product
+        elif form.reads_c:
+            product = fusion.with_residual(product, c, 2, in_place=form.in_place)
+        return fusion.with_weights(product, 3, 4) if form.weighted else product
 
     def eager(self, call: Call) -> Tensor:
         (a, b, c), (alpha, beta) = call.tensors, call.factors
@@ -70,7 +82,7 @@ class _Addmm(Operation):
         assert out is not None
         shape = len(a), b.shape[1]
         if out.shape != shape:  # It is about to be resized.
-            return Split(call._replace(options=(*call.options[:-1], False)), lambda result: result)
+            return Split(call._replace(options=(call.options[0]._replace(transposed=False),)), lambda result: result)
         swapped = call_of(c.expand(shape).T, b.T, a.T, beta=beta, alpha=alpha, out=out.T, precision=call.precision)
         return Split(swapped, lambda _: out)
 
@@ -78,7 +90,8 @@ class _Addmm(Operation):
         return record(call, multiply, *call.tensors, alpha=call.factors[0], beta=call.factors[1])
 
     def overwrites(self, call: Call) -> int | None:
-        return 2 if call.options[3] else None
+        (a, b, c), [form] = call.tensors, call.options
+        return 2 if form.in_place and c.shape == a.shape[:1] + b.shape[1:] else None  # A `c` that broadcasts is reread.
 
 
 ADDMM = _Addmm()

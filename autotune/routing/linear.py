@@ -69,7 +69,7 @@ class _Linear(Operation):
         if (activation and needs_grad) or (residual is not None and not fusion.takes_residual(product, residual)):
             return None
         if bias is not None:
-            if bias.dim() != 1 or not fusion.takes_bias(product, bias):
+            if bias.dim() > x.dim() or not fusion.takes_bias(product, bias):
                 raise NotAProductError("the bias has not one value of the weight's dtype for each output")
             product = fusion.with_bias(product, bias, 2)
         product = fusion.with_activation(product, activation)
@@ -100,7 +100,8 @@ class _Gated(Operation):
     def pose(self, call: Call, needs_grad: bool) -> Product | None:
         x, gate, up = call.tensors
         product, other = _product(x, gate), _product(x, up)
-        if needs_grad or other != product or other.problem.given != product.problem.given:
+        alike = (gate.shape, gate.stride(), product.problem) == (up.shape, up.stride(), other.problem)
+        if needs_grad or not alike:
             return None
         return fusion.with_activation(fusion.with_gate(product, 2), call.options[0])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from autotune.routing.catalog import Catalog
 from autotune.settings import Settings
+from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
@@ -89,6 +90,8 @@ def gemm_rival(problem: GemmProblem, own: str) -> Rival:
     """`own` is the precision that PyTorch is set to."""
     if problem.invariant or problem.precision == "precise":
         return Rival.BARRED
+    if problem.dtype == FP8 and (problem.layout != "NT" or problem.n % 16 or problem.k % 16):
+        return Rival.IMITATION
     if problem.precision in (None, own):
         return Rival.EQUAL
     return Rival.STAND_IN if (problem.precision, own) == ("tf32x3", "ieee") else Rival.IMITATION
@@ -123,4 +126,7 @@ def _representative(problem: Problem) -> Problem:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(op: AnyOp, problem: Problem, gpu: Gpu) -> list[Config]:
-    return op.favourites(problem, gpu)[:8]
+    """A few of each family, since configs that fail to load tend to do so together."""
+    favourites = op.favourites(problem, gpu)
+    kept = {each for family in op.families for each in [other for other in favourites if other.family == family][:4]}
+    return [each for each in favourites if each in kept]

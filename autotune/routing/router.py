@@ -53,7 +53,10 @@ class Router:
         while True:
             choice = self.choose(op, problem, device, rival)
             if choice.miss and self.settings.on_miss == "error":
-                raise LookupError(f"{choice.reason}, and on_miss is 'error'; tune it with `autotune sweep`")
+                missing = self._catalog.find(op, problem, gpu)
+                raise LookupError(
+                    f"on_miss is 'error', and {problem} has no usable winner: {missing}. Run `autotune sweep`"
+                )
             if choice.miss and self.settings.on_miss == "tune" and bucket not in self._tuned and not capturing(device):
                 self._tuned.add(bucket)
                 if failure := tune_now(op, problem, gpu, device.index, self.settings.db[0]):

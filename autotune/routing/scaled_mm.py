@@ -21,7 +21,7 @@ def scaled_mm(
 ) -> Tensor:  # fmt: skip
     """`(a * scale_a) @ (b * scale_b) + bias` for fp8 matrices, as `torch._scaled_mm` computes it.
 
-    Each scale is fp32: one value, or one for each row of `a` (M x 1) or column of `b` (1 x N). It has no gradient.
+    Each scale is fp32: one value, or one for each row of `a` (M x 1) or column of `b` (1 x N).
     """
     return run(call_of(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype))
 

@@ -8,6 +8,7 @@ from autotune.errors import UsageError
 from autotune.workloads import presets, values
 from autotune.workloads.table import read_table
 from autotune.workloads.task import Task, bucketed
+from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.op import GEMM
 
 
@@ -18,39 +19,26 @@ def gather(
     layout: str | None,
     interpreted: bool,
     note: Callable[[str], object],
-    *,
-    invariant: bool = False,
 ) -> list[Task]:
-    """`note` hears of everything that was assumed or left out. `invariant` makes every problem so."""
-    tasks = _tasks(files, shapes, dtype, layout, interpreted, note)
-    return bucketed(map(_invariant, tasks) if invariant else tasks)
-
-
-def _invariant(task: Task) -> Task:
-    return replace(task, problem=task.op.problem(task.problem.fields | {"invariant": True}))
-
-
-def _tasks(
-    files: Sequence[Path],
-    shapes: Sequence[str],
-    dtype: str | None,
-    layout: str | None,
-    interpreted: bool,
-    note: Callable[[str], object],
-) -> list[Task]:
+    """`note` hears of everything that was assumed or left out."""
     element = values.dtype(dtype if dtype is not None else "fp16" if interpreted else "bf16")
     order = None if layout is None else values.layout(layout)
     if not files and not shapes:
         if interpreted:
             note("tuning a tiny workload, since the default one would take the interpreter days")
         preset = presets.tiny_workload if interpreted else presets.default_workload
-        return preset(element if dtype else None, order)
-    tasks = [Task(GEMM, values.shape(shape, element, order or "NN")) for shape in shapes]
-    assumed = [f"--dtype {element.name}"] * (dtype is None) + ["--layout NN"] * (layout is None)
+        return bucketed(preset(element if dtype else None, order))
+    usual = "NT" if element.name == FP8 else "NN"  # PyTorch takes fp8 in no other.
+    tasks = [Task(GEMM, values.shape(shape, element, order or usual)) for shape in shapes]
+    assumed = [f"--dtype {element.name}"] * (dtype is None) + [f"--layout {usual}"] * (layout is None)
     if shapes and assumed:
-        note(f"assumed {' '.join(assumed)}" + (" (F.linear is NT)" if layout is None else ""))
+        note(f"assumed {' '.join(assumed)}" + (" (F.linear is NT)" if layout is None and usual == "NN" else ""))
     for path in files:
         tasks += read_table(path, element, order or "NT", note)
     if not tasks:
         raise UsageError("the workload has no row that can be tuned")
-    return tasks
+    return bucketed(tasks)
+
+
+def made_invariant(tasks: Sequence[Task]) -> list[Task]:
+    return bucketed(replace(task, problem=task.op.problem(task.problem.fields | {"invariant": True})) for task in tasks)

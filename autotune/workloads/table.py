@@ -67,7 +67,7 @@ def _task(row: dict[str, str], dtype: Dtype, layout: str) -> Task:
     layout = values.layout(row.get("layout") or layout)
     precision = values.choice(row.get("precision", ""), "precision", PRECISIONS)
     dtype = values.dtype(row["dtype"]) if row.get("dtype") else dtype
-    epilogue, invariant = _epilogue(row, dtype.name == FP8), values.switch(row.get("invariant", ""), "invariant")
+    epilogue, invariant = _epilogue(row, dtype), values.switch(row.get("invariant", ""), "invariant")
     if 0 in (m, n, k, batch, count):
         raise values.UntunableValueError("a size or count of 0 leaves nothing to run")
     if batch > 1 and dtype.name == FP8:
@@ -76,11 +76,11 @@ def _task(row: dict[str, str], dtype: Dtype, layout: str) -> Task:
     return Task(GEMM, dtype.problem(m, n, k, layout, batch=batch, invariant=invariant, epilogue=epilogue), count)
 
 
-def _epilogue(row: dict[str, str], fp8: bool) -> Epilogue:
+def _epilogue(row: dict[str, str], dtype: Dtype) -> Epilogue:
     """Only what an operation of the dispatcher can ask for."""
     bias, gated, residual, in_place = (values.switch(row.get(name, ""), name) for name in _SWITCHES)
     activation = values.choice(row.get("activation", ""), "activation", ACTIVATIONS)
-    if fp8:
+    if dtype.name == FP8:
         if activation or gated or residual or in_place:
             raise values.UntunableValueError("fp8 takes a bias, but no activation, gate or residual")
         out_dtype = values.dtype(row.get("out_dtype") or "bf16").name
@@ -89,6 +89,8 @@ def _epilogue(row: dict[str, str], fp8: bool) -> Epilogue:
         return Epilogue(
             bias, scales=values.choice(row.get("scales", ""), "scales", SCALES) or "tensor", out_dtype=out_dtype
         )
+    if row.get("out_dtype") and values.dtype(row["out_dtype"]).name != dtype.name:
+        raise values.UntunableValueError("only fp8 may have another out_dtype")
     if gated and (bias or residual or in_place):
         raise values.UntunableValueError("a gate takes no bias or residual")
     if in_place and (bias or activation):

@@ -45,7 +45,7 @@ def _dependencies(function: Callable[..., Any]) -> list[Callable[..., Any]]:
 
 
 def _package(function: Callable[..., Any]) -> str:
-    return function.__module__.rpartition(".")[0] or function.__module__
+    return function.__module__.partition(".")[0]
 
 
 def _bare_source(function: Callable[..., Any]) -> str:

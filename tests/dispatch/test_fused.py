@@ -86,7 +86,7 @@ def test_addmm_s_out():
         assert_near(dispatch.addmm(c, a, b, out=out), expected)
     with pytest.warns(UserWarning, match="resized"):
         assert_near(dispatch.addmm(c, a, b, out=ones(3, 5).T), expected)
-    for addend, out in [(c, a), (a, a), (c[0], c), (c, c.T)]:
+    for addend, out in [(c, a), (a, a), (c[0], c), (c, c.T), (row := randn(16), row)]:
         with pytest.raises(RuntimeError, match="overlaps"):
             dispatch.addmm(addend, a, b, out=out)
 

@@ -86,3 +86,9 @@ def test_bad_arguments_are_named(change, message, use):
     arguments = {"a": fp8(16, 32), "b": fp8(16, 32).T, "scale_a": scale(), "scale_b": scale()}
     with pytest.raises((TypeError, ValueError), match=message):
         dispatch.scaled_mm(**arguments | change)
+
+
+def test_torch_compile_takes_it_in_one_graph():
+    torch.compiler.reset()
+    arguments = fp8(32, 64), fp8(48, 64).T, scale(), scale()
+    assert_near(torch.compile(dispatch.scaled_mm, fullgraph=True, backend="aot_eager")(*arguments), exact(*arguments))

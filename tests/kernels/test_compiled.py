@@ -132,8 +132,16 @@ def test_a_config_that_overflows_shared_memory_is_never_tried(compiled):
 
 
 @pytest.mark.parametrize("name", ["a100", "l4", "h100", "b200"])
-def test_each_family_s_favourite_compiles_within_the_card_s_limits(compiled, name):
-    gpu, large = KNOWN_GPUS[name], problem(4096, 4096, 4096, "bf16", "NT")
+@pytest.mark.parametrize(
+    "large",
+    [
+        problem(4096, 4096, 4096, "bf16", "NT", epilogue=Epilogue(residual=True)),
+        problem(4096, 4096, 4096, "fp32", precision="tf32x3"),
+    ],
+    ids=str,
+)
+def test_each_family_s_favourite_compiles_within_the_card_s_limits(compiled, name, large):
+    gpu = KNOWN_GPUS[name]
     for family in GEMM.families.values():
         if configs := family.space(large, gpu):
             favourite = min(configs, key=lambda config: GEMM.cost(large, config, gpu))

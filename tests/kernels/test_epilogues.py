@@ -10,6 +10,7 @@ from autotune_kernels.gemm import eager
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import ACTIVATIONS, Epilogue, Strides
+from autotune_kernels.gpu import KNOWN_GPUS
 from support import DEVICE, GPU, SMALL, assert_near, assert_solves, hopper, problem, randn, run
 
 KERNELS = {
@@ -66,3 +67,8 @@ def test_activations_are_as_exact_as_fp32_allows(activation):
 def test_only_the_flattened_loop_refuses_a_gate():
     gated = problem(64, 64, 64, epilogue=Epilogue(activation="silu", gated=True))
     assert {config.family for config in GEMM.space(gated, GPU)} == {"pointer", *["hopper"] * GPU.has_wgmma}
+
+
+@pytest.mark.parametrize("name", ["l4", "h100", "b200"])
+def test_fp8_has_configs_however_short_its_sums(name):
+    assert GEMM.space(problem(5, 3, 1, "fp8e4m3", epilogue=Epilogue(scales="row", out_dtype="bf16")), KNOWN_GPUS[name])

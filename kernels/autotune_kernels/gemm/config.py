@@ -50,6 +50,11 @@ class GemmConfig:
     def stage_bytes(self, problem: GemmProblem) -> int:
         return (self.block_m + self.block_n * problem.products) * self.block_k * problem.itemsize
 
+    def pipeline_bytes(self, problem: GemmProblem) -> int:
+        """`tf32x3` splits a block of B in two, and so holds one more."""
+        halves = self.block_n * problem.products * self.block_k * problem.itemsize * (problem.precision == "tf32x3")
+        return self.stages * self.stage_bytes(problem) + halves
+
     def area(self, problem: GemmProblem) -> int:
         """Sums in a tile."""
         return self.block_m * self.block_n * problem.products
@@ -72,7 +77,7 @@ def is_legal(problem: GemmProblem, config: GemmConfig, gpu: Gpu, choices: Choice
     """The limits that hold in every family."""
     return (
         all(value in choices.get(knob, (1,)) for knob, value in config.knobs.items())
-        and config.stages * config.stage_bytes(problem) <= gpu.shared_bytes
+        and config.pipeline_bytes(problem) <= gpu.shared_bytes
         # A thread has 255 registers, and needs some for addresses and operands.
         and config.accumulators(problem) <= 192
         # No instruction sums fewer than 32 bytes of K.
@@ -98,7 +103,7 @@ def sums_in_fixed_order(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> b
 
 def tilings(family: str, problem: GemmProblem, gpu: Gpu, choices: Choices) -> Iterator[GemmConfig]:
     """The tile shapes, pipelines and tile orders that stand a chance. A family adds its own knobs to these."""
-    sizes = {"block_m": problem.m, "block_n": problem.n, "block_k": problem.k}
+    sizes = {"block_m": problem.m, "block_n": problem.n, "block_k": max(problem.k, 32 // problem.itemsize)}
     if problem.invariant:  # Then the rules may ask for a block that is mostly padding.
         sizes = {knob: max(size, 128 if knob == "block_k" else 64) for knob, size in sizes.items()}
     blocks = [_blocks(choices[knob], size, gpu) for knob, size in sizes.items()]

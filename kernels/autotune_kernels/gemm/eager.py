@@ -70,7 +70,8 @@ def suits_scaled_mm(
         and a.stride(1) == b.stride(0) == 1
         and min(m, n, k) > 0
         and min(a.stride(0), b.stride(1)) >= k
-        and not any(size % 16 for size in (n, k, a.stride(0), b.stride(1), a.storage_offset(), b.storage_offset()))
+        and not any(size % 16 for size in (n, k, a.stride(0), b.stride(1)))
+        and (torch.compiler.is_compiling() or a.storage_offset() % 16 == b.storage_offset() % 16 == 0)
         and (by_tensor or (by_row and out_dtype == torch.bfloat16))
         and (bias is None or (bias.dtype == out_dtype != torch.float32 and bias.is_contiguous()))
     )

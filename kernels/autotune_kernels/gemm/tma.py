@@ -67,8 +67,9 @@ def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
 
 
 def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
-    # The output leaves through shared memory too, and the pipeline's barriers live there.
-    shared = config.stages * config.stage_bytes(problem) + config.area(problem) * ITEMSIZE[problem.out_dtype] + 128
+    # The output leaves through shared memory too, a residual changes its layout there, and the barriers live there.
+    tile_bytes = config.area(problem) * ITEMSIZE[problem.out_dtype]
+    shared = config.pipeline_bytes(problem) + (1 + problem.epilogue.residual) * tile_bytes + 128
     return accepts(problem, gpu) and is_legal(problem, config, gpu, CHOICES) and gpu.room_for(shared) >= config.per_sm
 
 

@@ -1,5 +1,6 @@
 """What the Hopper kernel accepts, its space and its launch."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -137,14 +138,14 @@ def _design(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Design:
 
 def _tensors(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[object, ...]:
     """A, one or two pieces of B, one or two strips of C, and C's address instead if TMA cannot write it."""
-    rows, names = config.block_m // groups(config), ("b", "up" if problem.epilogue.gated else "b")
-    a = descriptor(problem, "a", rows, config.block_k, gluon=True)
-    widths = zip(names, pieces(problem, config), strict=False)
-    b, b2, *_ = *(descriptor(problem, name, config.block_k, width, gluon=True) for name, width in widths), None
+    rows, (width, *second) = config.block_m // groups(config), pieces(problem, config)
+    block = functools.partial(descriptor, problem, gluon=True)
+    a, b = block("a", rows, config.block_k), block("b", config.block_k, width)
+    b2 = block("up" if problem.epilogue.gated else "b", config.block_k, *second) if second else None
     if problem.align_c < vector_width(problem.out_dtype):
         return a, b, b2, None, None, Pointer(problem.slots.index("c"), problem.out_dtype)
-    c, c2, *_ = *(descriptor(problem, "c", rows, width, gluon=True) for width in strips(problem, config, gpu)), None
-    return a, b, b2, c, c2, None
+    strip, *last = strips(problem, config, gpu)
+    return a, b, b2, block("c", rows, strip), block("c", rows, *last) if last else None, None
 
 
 def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> KernelCall:

@@ -122,6 +122,7 @@ def hopper_gemm(
             (play, (role, inputs, c_descs, c_ptr, fused, ring, schedule, tiling, D))
             for role in (0, 1, 2, 3)[: D.GROUPS + 1]
         ],
-        (4, 4, 1)[-D.GROUPS :],  # The first group is the kernel's own warps.
+        # The warps and registers of each role but the first, which the kernel's own warps play.
+        (4, 4, 1)[-D.GROUPS :],
         (D.REGISTERS, D.REGISTERS, D.LOADER_REGISTERS)[-D.GROUPS :],
     )

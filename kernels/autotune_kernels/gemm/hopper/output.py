@@ -18,14 +18,14 @@ def row_layout(width, align):
 
 
 @gluon.jit
-def strips(values, WIDTH: gl.constexpr):
+def in_strips(values, WIDTH: gl.constexpr):
     """Nothing moves: each thread has the same columns of every group of eight."""
     HALF: gl.constexpr = values.shape[1] // 2
     if values.shape[1] <= WIDTH:
         return (gl.convert_layout(values, wgmma_layout(values.shape[1]), assert_trivial=True),)
     else:
         left, right = gl.split(values.reshape(values.shape[0], 2, HALF).permute(0, 2, 1))
-        return strips(left, WIDTH) + strips(right, WIDTH)
+        return in_strips(left, WIDTH) + in_strips(right, WIDTH)
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def write(c_descs, c_ptr, staging, fused, sums, batch, m0, n0, M, N, D):
         acc = sums[piece]
         rows = m0 + gl.arange(0, acc.shape[0], gl.SliceLayout(1, acc.type.layout))[:, None]
         cols = n0 + piece * D.WIDTHS[0] + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
-        parts += strips(finish(acc, sums[1] if D.GATED else None, fused, batch, rows, cols, M, N), D.STRIP)
+        parts += in_strips(finish(acc, sums[1] if D.GATED else None, fused, batch, rows, cols, M, N), D.STRIP)
     if c_ptr is None:
         store_by_tma(c_descs, staging, parts, batch, m0, n0)
     else:

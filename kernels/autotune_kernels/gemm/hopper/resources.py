@@ -83,5 +83,6 @@ def last_wave(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> Cut:
     if parts == 1:
         return Cut(tiles, 1, steps)
     # The last part is longer by the steps that fit into the others' handing over, which it would otherwise sit out.
-    lead = (96 * 1024 + 6 * config.area(problem)) / config.stage_bytes(problem)
+    handing_over = 96 * 1024 + 6 * config.area(problem)  # In bytes loaded meanwhile: a microsecond, and slow stores.
+    lead = handing_over / config.stage_bytes(problem)
     return Cut(tiles, parts, max(1, min(round((steps - lead) / parts), (steps - 1) // (parts - 1))))

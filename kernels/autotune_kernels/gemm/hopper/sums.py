@@ -29,7 +29,7 @@ def wait_for(sums, PENDING: gl.constexpr):
 
 @gluon.jit
 def add_products(a, ring, stage, sums, FIRST: gl.constexpr, D):
-    """Start on `a` times the stage's pieces from their row FIRST on, and leave all but the last in flight ended."""
+    """Start to add `a` times each piece, from its row FIRST on. With two in flight, this waits for the one before."""
     added = ()
     for piece in gl.static_range(len(sums)):
         b = matrix(ring.b[piece].index(stage), D.LAYOUT_B)

@@ -21,29 +21,27 @@ from autotune.routing import router
 from autotune.tuning import timing
 from common import WORKLOAD, read_workload, start
 
-CALLS, ROUNDS = 100, 21
+CALLS, ROUNDS = 100, 11
 
 
-def host_us(inputs: timing.Inputs) -> tuple[float, float]:
+def host_us(runners: list[timing.Runner], inputs: timing.Inputs) -> tuple[float, float]:
     """Ours, then PyTorch's."""
-    ours, theirs = timing.host_us([dispatch.matmul, torch.matmul], inputs, CALLS, ROUNDS)
+    ours, theirs = timing.host_us(runners, inputs, CALLS, ROUNDS)
     return statistics.median(ours), statistics.median(theirs)
 
 
-def measure(inputs: timing.Inputs, database: Path | None, empty: Path) -> dict[str, float]:
+def measure(
+    runners: list[timing.Runner], inputs: timing.Inputs, database: Path | None, empty: Path
+) -> dict[str, float]:
     dispatch.configure(db=database, use="kernels")
-    dispatch.matmul(*inputs)
-    ours, theirs = host_us(inputs)
+    runners[0](*inputs)
+    ours, theirs = host_us(runners, inputs)
     dispatch.configure(db=empty, use="fastest")
-    dispatch.matmul(*inputs)
-    miss = operator.sub(*host_us(inputs))
+    runners[0](*inputs)
+    miss = operator.sub(*host_us(runners, inputs))
     router.torch_shapes.clear()
-    return {
-        "kernel_us": ours,
-        "torch_us": theirs,
-        "miss_adds_us": miss,
-        "hand_over_adds_us": operator.sub(*host_us(inputs)),
-    }
+    hand_over = operator.sub(*host_us(runners, inputs))
+    return {"kernel_us": ours, "torch_us": theirs, "miss_adds_us": miss, "hand_over_adds_us": hand_over}
 
 
 def main() -> None:
@@ -51,15 +49,20 @@ def main() -> None:
     parser.add_argument("workload", type=Path, nargs="?", default=WORKLOAD, help="a CSV workload")
     parser.add_argument("--db", type=Path)
     parser.add_argument("--group", default="decode")
+    parser.add_argument("--linear", action="store_true", help="dispatch.linear beside F.linear instead")
     args = parser.parse_args()
     machine = start()
 
+    runners: list[timing.Runner] = [dispatch.matmul, torch.matmul]
+    if args.linear:
+        runners = [dispatch.linear, torch.nn.functional.linear]
     rows = {}
     with tempfile.NamedTemporaryFile() as empty:
         for group, task in read_workload(args.workload):
             if group == args.group:
-                inputs = task.op.harness(task.problem, torch.device("cuda", 0)).inputs()
-                rows[task.problem] = measure(inputs, args.db, Path(empty.name))
+                a, b = task.op.harness(task.problem, torch.device("cuda", 0)).inputs()
+                inputs = (a, b.T) if args.linear else (a, b)
+                rows[task.problem] = measure(runners, inputs, args.db, Path(empty.name))
     if not rows:
         sys.exit(f"{args.workload} has no rows of the group {args.group}")
 
@@ -74,7 +77,7 @@ def main() -> None:
             f"{column}: median {statistics.median(values):.1f}, {min(values):.1f} to {max(values):.1f}", file=sys.stderr
         )
     worst = max(row["kernel_us"] / row["torch_us"] for row in rows.values())
-    print(f"worst row: our kernel takes {worst:.2f} of torch.matmul's host time", file=sys.stderr)
+    print(f"worst row: our kernel takes {worst:.2f} of PyTorch's host time", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Streams, graphs, threads and devices."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,10 +11,11 @@ from autotune import dispatch
 from autotune_kernels import launch, scratch
 from autotune_kernels.call import Scratch
 from autotune_kernels.gemm.config import GemmConfig
-from support import GPU, SMALL, assert_product, needs_gpu, problem, randn, store_winners, winner
+from support import GPU, SMALL, assert_product, hopper, needs_gpu, problem, randn, store_winners, winner
 
 DECODE = problem(16, 512, 4096)
 CONFIGS = [SMALL, replace(SMALL, split_k=8), *[GemmConfig("tma", 64, 64, 64, 4, 3)] * GPU.has_tma]
+CONFIGS += [hopper(64, 16, 64, 4, 4, split_k=4)] * GPU.has_wgmma  # 128 programs, so in clusters.
 
 
 @pytest.fixture(params=CONFIGS, ids=lambda config: f"{config.family}-{config.split_k}")
@@ -94,14 +96,17 @@ def test_each_kernel_of_a_chain_sees_the_one_before_it_finished(db, config):
     store_winners(db, winner(problem(16, 2048, 2048), config))
     dispatch.configure(db=db, on_miss="error")
     x, shift = randn(16, 2048), torch.eye(2048, device="cuda").half().roll(1, 1)
+    graph, result = captured(lambda: functools.reduce(dispatch.matmul, [shift] * 64, x))
+    graph.replay()
+    assert torch.equal(result, x.roll(64, 1))
 
-    def chain():
-        y = x
-        for _ in range(64):
-            y = dispatch.matmul(y, shift)
-        return y
 
-    graph, result = captured(chain)
+@pytest.mark.skipif(not GPU.has_wgmma, reason="needs sm90")
+def test_a_chain_of_odd_sizes_whose_copies_reuse_each_other_s_memory(db):
+    store_winners(db, winner(problem(200, 1001, 1001), hopper(64, 32, 64, 4, 4)))
+    dispatch.configure(db=db, on_miss="error")
+    x, shift = randn(200, 1001), torch.eye(1001, device="cuda").half().roll(1, 1)
+    graph, result = captured(lambda: functools.reduce(dispatch.matmul, [shift] * 64, x))
     graph.replay()
     assert torch.equal(result, x.roll(64, 1))
 
@@ -116,7 +121,7 @@ def test_no_two_streams_or_graphs_share_a_workspace():
         assert held() is side
     graphs = [captured(held) for _ in range(2)]
     workspaces = [held(), side, *(workspace for _, workspace in graphs)]
-    assert len({address for workspace in workspaces for address in workspace.addresses}) == 8
+    assert len({tensor.data_ptr() for workspace in workspaces for tensor in workspace.tensors}) == 8
 
 
 @needs_gpu

@@ -34,11 +34,10 @@ class GemmConfig:
     """Steps that a warp group has started and not seen end, where the kernel decides that and not Triton."""
     pitch: int = 1
     """An operand whose rows do not start on this many bytes is first copied into one whose rows do."""
-    x: int = 0
 
     @property
     def knobs(self) -> dict[str, int]:
-        return {name: value for name, value in vars(self).items() if name not in ("family", "x")}
+        return {name: value for name, value in vars(self).items() if name != "family"}
 
     def tiles(self, problem: GemmProblem) -> int:
         return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
@@ -114,6 +113,7 @@ def tilings(family: str, problem: GemmProblem, gpu: Gpu, choices: Choices) -> It
         if gpu.interpreted or _is_promising(problem, config, gpu):
             # Order matters most when the tiles take several waves and several bands.
             ordered = config.tiles(problem) > gpu.sms and problem.m > DEFAULT_GROUP * config.block_m
+            ordered &= problem.n > config.block_n
             for group in choices["group_m"] if ordered else (DEFAULT_GROUP,):
                 yield replace(config, group_m=group)
 

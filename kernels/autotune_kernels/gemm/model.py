@@ -12,6 +12,7 @@ from autotune_kernels.gemm.config import INTERPRETER_BLOCK, GemmConfig, cdiv
 from autotune_kernels.gemm.hopper import cost as hopper
 from autotune_kernels.gemm.pointer import narrow_loads
 from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.repack import LINE_BYTES, straddles
 from autotune_kernels.gemm.roofline import flops_per_cycle, memory_cycles, multiply_cycles
 from autotune_kernels.gpu import Gpu
 
@@ -32,7 +33,7 @@ POINTER_MATH_SHARE = 0.64
 NARROW_MATH_SHARE = 0.8
 """And when a tile has fewer than the 64 rows of a wgmma."""
 
-LEVEL = 0.84
+MEMORY_LEVEL, MULTIPLY_LEVEL = 0.84, 0.95
 """The sum ranks configs well, but overstates the best ones, which must be compared with the Hopper kernel's."""
 INTERPRETER_STEP_US = 3000
 
@@ -75,7 +76,8 @@ def cost(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
     if config.split_k > 1:
         cycles += SPLIT_HANDSHAKE + SPLIT_PER_ELEMENT * config.split_k * min(config.block_m, problem.m) * config.block_n
         cycles += LOAD_LATENCY * ((config.split_k - 1) // 8)  # The parts are read back eight at a time.
-    return LEVEL * cycles / gpu.clock_mhz
+    compute_bound = multiply_cycles(problem, gpu) > 2 * memory_cycles(problem.traffic, gpu)
+    return (MULTIPLY_LEVEL if compute_bound else MEMORY_LEVEL) * cycles / gpu.clock_mhz
 
 
 def least_cost(problem: GemmProblem, gpu: Gpu) -> float:
@@ -130,7 +132,10 @@ def _bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu, plan: Schedule) 
         )
         feed = loads * config.block_k * VECTOR_BYTES / POINTER_BYTES_PER_CYCLE
     else:
-        feed = config.stage_bytes(problem) / TMA_BYTES_PER_CYCLE
+        slow = any(
+            straddles(each, problem.itemsize, LINE_BYTES) for each in (problem.particulars.a, problem.particulars.b)
+        )
+        feed = config.stage_bytes(problem) * (hopper.STRADDLING if slow else 1) / TMA_BYTES_PER_CYCLE
     multiply = 2 * config.block_m * width * config.block_k / rate
     steps, narrow = config.steps(problem), narrow_loads(problem, config) if _uses_pointers(config) else 0
     wait = LOAD_LATENCY + NARROW_LOAD * narrow if narrow else LOAD_LATENCY / max(1, config.stages - 1)

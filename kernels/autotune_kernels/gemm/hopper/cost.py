@@ -1,7 +1,7 @@
 """What a config of the Hopper kernel should cost, in SM clock cycles. The constants are fitted on an H100."""
 
+import itertools
 import math
-import operator
 
 from autotune_kernels.dtypes import ITEMSIZE, VECTOR_BYTES
 from autotune_kernels.gemm.config import GemmConfig, cdiv
@@ -11,45 +11,43 @@ from autotune_kernels.gemm.repack import LINE_BYTES, new_layouts, straddles
 from autotune_kernels.gemm.roofline import flops_per_cycle, memory_cycles
 from autotune_kernels.gpu import Gpu
 
-LAUNCH = 4700
+LAUNCH = 4500
 LOAD_LATENCY = 1300
-BYTES_PER_CYCLE = 70
+BYTES_PER_CYCLE = 72
 """That one SM can take in."""
 LOAD_PER_BYTE = 0.0066
 """What loading costs a kernel that is bound by its multiplications: both draw on one power limit."""
-STEP_OVERHEAD = 27
-PIECE_PER_ROW = 0.46
+STEP_OVERHEAD = 17
+PIECE_PER_ROW = 0.44
 """A second piece reads A from shared memory again."""
-ABSENT_ROW = 2.4
+ABSENT_ROW = 2.6
 """TMA is slower to fill a row past the matrix's end with zeros than to load one."""
-STRADDLING = 2.1
+STRADDLING = 2.2
 """How much more loads weigh when their rows straddle cache lines."""
 WRONG_NEIGHBOURS = 1.1
 """And when neighbouring programs share the smaller operand."""
-DRAIN = 69
+DRAIN = 63
 """The gap between two steps when nothing else is in flight."""
+TILE = 340
+"""Finding a tile, and the gaps before and after its loop."""
 STORE_PER_BYTE = 0.035
-POINTER_STORE_PER_ELEMENT = 0.48
-HANDSHAKE = 1200
+POINTER_STORE_PER_ELEMENT = 0.46
+HANDSHAKE = 1100
 PART_PER_ELEMENT = 0.1
-REPACK = 3400
+REPACK = 3800
 
 
 def _loaded_bytes(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
     """Of a step, each weighted by how slowly it comes."""
-    given, lines = (
-        problem.particulars,
-        (config.block_m + ABSENT_ROW * max(0, config.block_m - problem.m), config.block_n * problem.products),
-    )
-    weights = (
-        STRADDLING if not copied and straddles(strides, problem.itemsize, LINE_BYTES) else 1
-        for copied, strides in zip(new_layouts(problem, config.pitch), (given.a, given.b), strict=True)
-    )
+    copy_a, copy_b = new_layouts(problem, config.pitch)
+    slow_a = not copy_a and straddles(problem.particulars.a, problem.itemsize, LINE_BYTES)
+    slow_b = not copy_b and straddles(problem.particulars.b, problem.itemsize, LINE_BYTES)
+    lines = (config.block_m + ABSENT_ROW * max(0, config.block_m - problem.m)) * (STRADDLING if slow_a else 1)
+    lines += config.block_n * problem.products * (STRADDLING if slow_b else 1)
     # Neighbours share A in the first order, and B in the others.
-    wrong = (config.group_m == 1) != (problem.m > problem.n) and config.tiles(problem) <= 2 * gpu.sms
-    return (
-        sum(map(operator.mul, lines, weights)) * config.block_k * problem.itemsize * (WRONG_NEIGHBOURS if wrong else 1)
-    )
+    if (config.group_m == 1) != (problem.m > problem.n) and config.tiles(problem) <= 2 * gpu.sms:
+        lines *= WRONG_NEIGHBOURS
+    return lines * config.block_k * problem.itemsize
 
 
 def bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[float, float, float]:
@@ -74,13 +72,11 @@ def cycles(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> float:
     area, out_bytes = min(config.block_m, problem.m) * config.block_n, ITEMSIZE[problem.out_dtype]
     store = STORE_PER_BYTE * out_bytes if problem.align_c * out_bytes == VECTOR_BYTES else POINTER_STORE_PER_ELEMENT
     # The more warp groups an SM has, the more of one's epilogue falls in the others' loops.
-    stores = cdiv(config.tiles(problem), gpu.sms) * store * area / math.sqrt(config.per_sm * groups(config))
+    epilogue = TILE / config.per_sm + store * area / math.sqrt(config.per_sm * groups(config))
+    stores = cdiv(config.tiles(problem), gpu.sms) * epilogue
     collecting = (last_wave(problem, config, gpu).parts - 1) * (HANDSHAKE + PART_PER_ELEMENT * area * problem.products)
+    copied = itertools.compress((problem.m, problem.n * problem.products), new_layouts(problem, config.pitch))
     copies = sum(
-        REPACK + memory_cycles(2 * problem.batch * lines * problem.k * problem.itemsize, gpu)
-        for layout, lines in zip(
-            new_layouts(problem, config.pitch), (problem.m, problem.n * problem.products), strict=True
-        )
-        if layout
+        REPACK + memory_cycles(2 * problem.batch * rows * problem.k * problem.itemsize, gpu) for rows in copied
     )
     return LAUNCH + overlapping + stores + collecting + copies

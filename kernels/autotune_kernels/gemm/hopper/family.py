@@ -86,8 +86,9 @@ def _is_promising(problem: GemmProblem, tile: GemmConfig, gpu: Gpu) -> bool:
         # Short steps are for tiles so large that few long ones fit, and long steps for tiles whose steps are quick.
         or (line_bytes < 128 and area <= 128 * 256 // tile.per_sm**2)
         or (line_bytes > 128 and area > 128 * 80)
-        # A second program needs tiles of its own. Once there are tiles to spare, small ones only read more.
-        or (tile.per_sm > 1 and tiles <= gpu.sms)
+        # A second program needs tiles and registers of its own.
+        or (tile.per_sm > 1 and (tiles <= gpu.sms or groups(tile) > 2))
+        # Once there are tiles to spare, small ones only read more.
         or (tiles > 2 * gpu.sms and area < min(128, problem.m) * min(128, problem.n) // tile.per_sm)
     )
 

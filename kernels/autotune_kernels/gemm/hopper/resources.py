@@ -24,7 +24,7 @@ def registers(config: GemmConfig) -> Registers:
     # A lone group leaves room for a second program, which may be the next kernel's, starting up.
     resident = 2 if groups(config) == 1 else config.per_sm
     start, loader = 512 // resident // (groups(config) + 1) // 8 * 8, 40 if groups(config) < 3 else 32
-    if groups(config) == 2 and config.per_sm == 1 and config.x:
+    if _holds_halves(config):  # ptxas serialises such wgmmas unless their operands fit in every group's registers.
         loader = 136
     return Registers(start, loader, start + (start - loader) // groups(config) // 8 * 8)
 
@@ -46,9 +46,14 @@ def has_registers(problem: GemmProblem, config: GemmConfig) -> bool:
 
 
 def holds_a(problem: GemmProblem, config: GemmConfig) -> bool:
-    """Whether A goes through registers, so that two pieces read it once. Only a long step hides the wait for it."""
-    long_steps = pieces(problem, config)[0] == 256 < config.block_n and config.block_k <= 64
-    return bool(config.x) or (long_steps and problem.itemsize == 2 and config.in_flight == 1)
+    """Whether A goes through registers, so that two pieces read it once. That pays where the first piece is wide."""
+    long_steps = pieces(problem, config)[0] == 256 < config.block_n and config.block_k <= 64 and config.in_flight == 1
+    return problem.itemsize == 2 and (long_steps or _holds_halves(config))
+
+
+def _holds_halves(config: GemmConfig) -> bool:
+    tile = config.block_m, config.block_k, config.warps, config.per_sm, config.in_flight
+    return tile == (128, 64, 8, 1, 2) and 128 < config.block_n <= 160
 
 
 def strips(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> tuple[int, ...]:

@@ -85,10 +85,14 @@ class Track:
         self.inputs, self._calls = sets[0], self.timer.calls_for(self.baseline, sets)
         self._expected = harness.reference(*self.inputs)
 
-    def check(self, runner: timing.Runner) -> None:
+    def check(self, runner: timing.Runner, *, every_element: bool) -> None:
+        """Only our kernels are held to the bound on every element. cuBLAS may add the parts of a long sum in fp16."""
         expected, tolerance = self._expected, self._harness.tolerance
-        result, floor = runner(*self.inputs).to(expected.dtype), tolerance * float(expected.square().mean().sqrt())
-        torch.testing.assert_close(result, expected, rtol=tolerance, atol=floor)
+        if every_element:
+            floor = tolerance * float(expected.square().mean().sqrt())
+            torch.testing.assert_close(runner(*self.inputs).to(expected.dtype), expected, rtol=tolerance, atol=floor)
+        elif not (error := self.error(runner)) <= tolerance:
+            sys.exit(f"{self._harness.problem}: an error of {error:.1e}, where {tolerance:.1e} is allowed")
 
     def error(self, runner: timing.Runner) -> float:
         return float((runner(*self.inputs) - self._expected).norm() / self._expected.norm())

@@ -23,7 +23,6 @@ from pathlib import Path
 import peers
 from autotune import dispatch
 from autotune.tuning.timing import Runner
-from autotune.workloads.presets import default_workload
 from autotune_kernels.devices import describe_card
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.roofline import limit_us
@@ -70,7 +69,10 @@ def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[st
         runners["invariant"] = Configured(track.ours, use="kernels", invariant=True)
     if "peers" in extras:
         runners |= {"inductor": peers.inductor(), "triton_autotune": peers.triton_autotune}
-    sources = {name: sources_during(functools.partial(track.check, runner)) for name, runner in runners.items()}
+    sources = {
+        name: sources_during(functools.partial(track.check, runner, every_element=name in ("kernel", "invariant")))
+        for name, runner in runners.items()
+    }
     theirs, *ours = track.race([track.baseline, *runners.values()])
     gains = {name: theirs / time_us for name, time_us in zip(runners, ours, strict=True)}
     if group == "decode":
@@ -88,15 +90,17 @@ def main() -> None:
     parser.add_argument("workload", type=Path, nargs="?", default=WORKLOAD, help="a CSV workload")
     parser.add_argument("--db", type=Path)
     parser.add_argument("--group", action="append", help="only the rows of this group; may be repeated")
-    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="about 10 s a row")
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="about 15 s a row")
     parser.add_argument("--invariant", action="store_true")
-    parser.add_argument("--between", type=int, metavar="N", help="N random token counts in the default workload")
+    parser.add_argument(
+        "--between", type=int, metavar="N", help="N other token counts in the workload's buckets instead"
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     machine = start()
     dispatch.configure(db=args.db)
 
-    tasks = [("between", task) for task in default_workload()] if args.between else read_workload(args.workload)
+    tasks = read_workload(args.workload)
     rows = [(group, task.problem) for group, task in tasks if isinstance(task.problem, GemmProblem)]
     if args.between:
         rows = [("between", each) for each in between_rungs([row[1] for row in rows], args.between, args.seed)]

@@ -56,7 +56,7 @@ def main() -> None:
         problem = GEMM.problem(first[bucket].problem)
         track, runners = Track(problem), [runner(winners[bucket], problem) for winners in (first, second)]
         for each in runners:
-            track.check(each)
+            track.check(each, every_element=True)
         ours, reference = track.race(runners)
         shares.append(reference / ours)
         print(f'"{problem}",{ours:.2f},{reference:.2f},{shares[-1]:.3f}')

@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from autotune.routing.gradients import Recorded
-from autotune.routing.modes import PLAIN, autocast_dtype, torch_precision
+from autotune.routing.modes import PLAIN, autocast_dtype, is_intercepted, torch_precision
 from autotune.routing.operation import Call, Multiply, Operation
 from autotune.routing.policy import TORCH
 from autotune.routing.router import calls, plans, torch_shapes
@@ -40,6 +40,9 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str | 
         return run(call_of(a, b, precision=precision))
     if key:
         plan = plans.get(key) or first_plan(key, shapes, call_of(a, b, precision=precision))
+        if plan.direct and not is_intercepted((a, b)):
+            calls[plan.choice.source] += 1
+            return plan.multiply((a, b))  # type: ignore[misc]
         if plan.multiply or plan.precision:
             return execute(plan, Call(MATMUL, (a, b), (), (), precision))
     calls[TORCH] += 1

@@ -32,6 +32,8 @@ class Plan:
     needs_grad: bool = False
     cast: torch.dtype | None = None
     """What autocast would turn the operands into, where they are not that yet."""
+    direct: bool = False
+    """Whether there is nothing to do but multiply, unless the call has an `out` or is intercepted."""
     split: bool = False
     by_shape: bool = False
     """PyTorch gets all operands of these shapes, whatever else is true of them."""
@@ -76,7 +78,8 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     if launch is None:
         return Plan(choice, differing, by_shape=load and bool(product.stems) and router.never_ours(GEMM, product.stems))
     multiply = _multiplier(product, launch, device)
-    return Plan(choice, differing, multiply, product.shape, needs_grad, None if cast is call else autocast)
+    direct = cast is call and not needs_grad and not choice.graphs_only
+    return Plan(choice, differing, multiply, product.shape, needs_grad, None if cast is call else autocast, direct)
 
 
 def declined(settings: Settings, call: Call, reason: str) -> Plan:

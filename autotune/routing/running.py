@@ -15,6 +15,7 @@ from autotune.routing.policy import TORCH, Explanation
 from autotune.routing.router import Router, calls, capturing, plans, remember, torch_shapes, with_router
 from autotune.settings import checked
 
+_FLOAT32 = torch.float32
 _INTERCEPTED = "a tracer or transform is active, or an operand's values are not in its memory"
 
 
@@ -29,7 +30,8 @@ def run(call: Call) -> Tensor:
             if shapes not in torch_shapes or out is not None or precision is not None:
                 # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
                 key = (
-                    operation, options, precision, torch_precision(), is_grad_enabled(),
+                    operation, options, precision, is_grad_enabled(),
+                    tensors[0].dtype is _FLOAT32 and torch_precision(),
                     _is_any_autocast_enabled() and autocast_dtype(out),
                     *[
                         x is None
@@ -62,6 +64,9 @@ def first_plan(key: Hashable, shapes: Hashable, call: Call) -> Plan:
 
 
 def execute(plan: Plan, call: Call) -> Tensor:
+    if plan.direct and call.out is None and not is_intercepted(call.tensors):
+        calls[plan.choice.source] += 1
+        return plan.multiply(call.tensors + call.factors)  # type: ignore[misc]
     if plan.split:
         first, rest = call.operation.split(call)
         return rest(run(first))

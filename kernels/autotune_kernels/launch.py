@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from autotune_kernels import scratch, tensor_maps
-from autotune_kernels.arguments import Descriptor, Late, Pointer, leaves
+from autotune_kernels import scratch
+from autotune_kernels.arguments import Factor, leaves
 from autotune_kernels.call import KernelCall
 from autotune_kernels.devices import INTERPRETING
 from autotune_kernels.interpreter import interpreted_launch
+from autotune_kernels.parameters import Parameters, parameters_at
 
 T = TypeVar("T")
 
@@ -55,24 +56,25 @@ def on_device(function: Callable[..., T], device: torch.device) -> Callable[...,
 
 def compiled_launch(call: KernelCall, device: int, current_stream: Callable[[int], int]) -> Launch:
     compiled = call.compile()
-    types, fixed, late = _parameters(call, compiled)
-    loaded = _load(compiled, tuple(types))
+    parameters = Parameters(call.arguments, compiled)
+    loaded = _load(compiled, tuple(parameters.types))
     run, function = loaded.run, loaded.function  # In this order: the first loads the binary.
     warps, _, shared = loaded.packed_metadata
     programs, metadata, size = call.programs // call.cluster, (warps, call.cluster, shared), call.scratch
+    address = _address if any(isinstance(each, Factor) for each in leaves(call.arguments)) else torch.Tensor.data_ptr
 
     def launch(*values: Any) -> None:
         stream = current_stream(device)
         if size is not None:
             values += scratch.workspace_for(size, device, stream).tensors
-        parameters = fixed.copy()
-        for position, slot, encode in late:
-            parameters[position] = encode(values[slot])
-        run(
-            programs, 1, 1, stream, function, metadata, None, None, None, *parameters
-        )  # No metadata for hooks, or hooks.
+        own = parameters_at(parameters, *map(address, values))
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *own)  # No hooks, and no metadata for them.
 
     return launch
+
+
+def _address(value: torch.Tensor | float) -> float:
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
 @functools.cache
@@ -82,26 +84,6 @@ def _load(compiled: Any, types: tuple[str, ...]) -> Any:
     flat.src = SimpleNamespace(signature=dict(enumerate(types)))
     flat.metadata = compiled.metadata._replace(tensordesc_meta=None)
     return flat
-
-
-def _parameters(call: KernelCall, compiled: Any) -> tuple[list[str], list[Any], list[tuple[int, int, Any]]]:
-    """The binary's parameters: their types, the values known now, and the position, slot and encoder of the others."""
-    types: list[str] = []
-    fixed: list[Any] = []
-    late = []
-    layouts = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-    for argument, declared in zip(leaves(call.arguments), leaves(tuple(compiled.src.signature.values())), strict=False):
-        if isinstance(argument, Descriptor):
-            rank = len(argument.shape)
-            late.append((len(fixed), argument.slot, tensor_maps.encoder(argument, next(layouts))))
-            types += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
-            fixed += [None, *argument.shape, *argument.strides]
-        elif declared != "constexpr":
-            if isinstance(argument, Late):
-                late.append((len(fixed), argument.slot, torch.Tensor.data_ptr if type(argument) is Pointer else float))
-            types.append(declared)
-            fixed.append(argument)
-    return types, fixed, late
 
 
 def _after_copies(launch: Launch, call: KernelCall, device: torch.device) -> Launch:

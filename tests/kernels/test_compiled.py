@@ -136,6 +136,7 @@ def test_a_config_that_overflows_shared_memory_is_never_tried(compiled):
     "large",
     [
         problem(4096, 4096, 4096, "bf16", "NT", epilogue=Epilogue(residual=True)),
+        problem(4096, 4096, 4096, "bf16", "NT", epilogue=Epilogue(bias=True)),
         problem(4096, 4096, 4096, "fp32", precision="tf32x3"),
     ],
     ids=str,
@@ -153,6 +154,7 @@ def test_each_family_s_favourite_compiles_within_the_card_s_limits(compiled, nam
 )
 def test_a_bound_launch_sends_the_driver_what_triton_would(launches, config):
     of = problem(200, 136, 512, layout="NT", batch=2, epilogue=Epilogue(bias=True, residual=True))
+    of = replace(of, given=replace(of.particulars, weighted=config.split_k > 1))
     first, second, again = launches(of, config, H100)
     assert first[0] != second[0]
     assert first == again

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,11 +38,17 @@ def launches(problem, config, gpu):
     triton.runtime.driver.set_active(driver)
     library.last_launch.restype = ctypes.c_char_p
 
-    call, harness = GEMM.call(problem, config, gpu), GEMM.harness(problem, torch.device("cpu"))
+    call, harness = GEMM.call(problem, config, gpu), GEMM.harness(replace(problem, given=None), torch.device("cpu"))
     workspace = scratch.allocate(call.scratch, torch.device("cpu")) if call.scratch else ()
     scratch.workspace_for = lambda *_: SimpleNamespace(tensors=workspace)
     bound = launch.compiled_launch(call, 0, lambda device: 0)
-    sets, seen = [(*harness.inputs(), harness.output()) for _ in range(2)], []
+    sets, seen = (
+        [
+            (*harness.inputs(), *weights[: 2 * ("alpha" in problem.slots)], harness.output())
+            for weights in ((2, 0.5), (0.1, -1))
+        ],
+        [],
+    )
     for tensors in (*sets, sets[0]):
         arguments = filled(call.arguments, (*tensors, *workspace))
         kernel = call.kernel[(call.programs,)](*arguments, **call.constants, **call.options)

@@ -67,9 +67,10 @@ def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
 
 
 def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
-    # The output leaves through shared memory too, a residual changes its layout there, and the barriers live there.
-    tile_bytes = config.area(problem) * ITEMSIZE[problem.out_dtype]
-    shared = config.pipeline_bytes(problem) + (1 + problem.epilogue.residual) * tile_bytes + 128
+    # The output leaves through shared memory too, and may change its layout there to meet an addend.
+    outputs = 2 if problem.epilogue.bias or problem.epilogue.residual else 1
+    barriers = 128
+    shared = config.pipeline_bytes(problem) + outputs * config.area(problem) * ITEMSIZE[problem.out_dtype] + barriers
     return accepts(problem, gpu) and is_legal(problem, config, gpu, CHOICES) and gpu.room_for(shared) >= config.per_sm
 
 

@@ -89,9 +89,8 @@ def execute(plan: Plan, call: Call) -> Tensor:
 
 def explain(call: Call) -> Explanation:
     def explained(router: Router) -> Explanation:
-        plan = (
-            declined(router.settings, call, _INTERCEPTED) if _is_hidden(call) else make_plan(router, call, load=False)
-        )
+        hidden = _is_hidden(call)
+        plan = declined(router.settings, call, _INTERCEPTED) if hidden else make_plan(router, call, load=False)
         if plan.split:
             return explain(call.operation.split(call).first)
         return router.explain(plan.choice, getattr(call.tensors[0], "device", torch.device("cpu")))

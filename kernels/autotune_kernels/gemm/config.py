@@ -29,7 +29,6 @@ class GemmConfig:
     """Programs that share one tile's sum over K."""
     per_sm: int = 1
     """Programs on each SM, in a persistent kernel."""
-
     in_flight: int = 1
     """Steps that a warp group has started and not seen end, where the kernel decides that and not Triton."""
     pitch: int = 1

@@ -67,10 +67,10 @@ def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
 
 
 def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
-    # The output leaves through shared memory too, and may change its layout there to meet an addend.
-    outputs = 2 if problem.epilogue.bias or problem.epilogue.residual else 1
+    # The output leaves through shared memory too, and its fp32 sums may change their layout there to meet an addend.
+    element_bytes = ITEMSIZE[problem.out_dtype] + 4 * (problem.epilogue.bias or problem.epilogue.residual)
     barriers = 128
-    shared = config.pipeline_bytes(problem) + outputs * config.area(problem) * ITEMSIZE[problem.out_dtype] + barriers
+    shared = config.pipeline_bytes(problem) + config.area(problem) * element_bytes + barriers
     return accepts(problem, gpu) and is_legal(problem, config, gpu, CHOICES) and gpu.room_for(shared) >= config.per_sm
 
 

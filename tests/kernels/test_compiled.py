@@ -83,7 +83,7 @@ def test_hopper_waits_for_its_inputs_first_and_keeps_wgmma_in_flight(compiled, c
 GLUON = {
     "in parts": (problem(1024, 1280, 8192, "bf16", "NT"), HOPPER),
     "A in registers": (problem(4096, 1280, 1024, layout="TN"), hopper(128, 320, 64, 8, 3, in_flight=1)),
-    "three groups, odd sizes": (problem(999, 1001, 1003), hopper(192, 256, 64, 12, 3, in_flight=1)),
+    "three groups, odd sizes": (problem(999, 1001, 1003), hopper(192, 128, 64, 12, 4)),
     "gated": (problem(512, 512, 512, epilogue=Epilogue(activation="gelu", gated=True)), hopper(64, 32, 128, 4, 4)),
 }
 

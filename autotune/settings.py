@@ -40,7 +40,7 @@ class Settings:
 
 
 def checked(name: str, value: str) -> str:
-    return _one_of(CHOICES[name], name, value)
+    return one_of(CHOICES[name], name, value)
 
 
 def default_database() -> Path:
@@ -56,7 +56,7 @@ def databases(given: PathLike | Iterable[PathLike] | None) -> tuple[Path, ...]:
     return tuple(Path(os.path.expanduser(name)).absolute() for name in names) or (default_database(),)  # noqa: PTH111
 
 
-def _one_of(choices: Collection[str], source: str, value: str) -> str:
+def one_of(choices: Collection[str], source: str, value: str) -> str:
     if value not in choices:
         raise UsageError(f"{source} must be one of {', '.join(choices)}; got {value!r}")
     return value
@@ -65,4 +65,4 @@ def _one_of(choices: Collection[str], source: str, value: str) -> str:
 def _from_environment(name: str, choices: Collection[str]) -> str | None:
     variable = f"AUTOTUNE_{name.upper()}"
     value = os.environ.get(variable, "").strip().lower()
-    return _one_of(choices, variable, value) if value else None
+    return one_of(choices, variable, value) if value else None

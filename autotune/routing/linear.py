@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autotune.errors import UsageError
 from autotune.routing.matmul import record
 from autotune.routing.operation import Call, Multiply, Operation, Split
 from autotune.routing.running import run
+from autotune.settings import one_of
 from autotune_kernels.gemm import fusion
 from autotune_kernels.gemm.eager import ACTIVATE
 from autotune_kernels.gemm.operands import NotAProductError, Product, pose
@@ -49,9 +49,7 @@ def gated_call(x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation:
 
 
 def _checked(activation: str | None) -> str | None:
-    if activation is not None and activation not in ACTIVATIONS:
-        raise UsageError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}")
-    return activation
+    return None if activation is None else one_of(ACTIVATIONS, "activation", activation)
 
 
 def _product(x: Tensor, weight: Tensor | None) -> Product:
@@ -90,7 +88,7 @@ class _Linear(Operation):
 
 
 def _finish(sums: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
-    result = sums if activation is None else ACTIVATE[activation](sums)
+    result = ACTIVATE[activation](sums)
     return result if residual is None else torch.add(result, residual)
 
 
@@ -107,7 +105,7 @@ class _Gated(Operation):
 
     def eager(self, call: Call) -> Tensor:
         x, gate, up = call.tensors
-        return _finish(functional.linear(x, gate), call.options[0], None) * functional.linear(x, up)
+        return ACTIVATE[call.options[0]](functional.linear(x, gate)) * functional.linear(x, up)
 
     def split(self, call: Call) -> Split:
         x, gate, up = call.tensors

@@ -17,7 +17,7 @@ torch_precision: Callable[[], str] = functools.partial(torch._C._get_fp32_precis
 """`torch.backends.cuda.matmul.fp32_precision`, which reflects the older switches too, without its attribute chain."""
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_strided(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 

@@ -56,7 +56,9 @@ def fitted(out: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _has_memory(tensor: Any) -> TypeGuard[Tensor]:
-    return modes.is_dense(tensor) and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return (
+        modes.is_strided(tensor) and not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
 
 
 def _span(tensor: Tensor) -> int:

@@ -45,7 +45,7 @@ SPLIT = Plan(Choice(TORCH, "the call is split"), split=True)
 def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     """With `load` off nothing is tuned or compiled, and only the plan's choice is of use."""
     settings, tensors = router.settings, [each for each in call.tensors if each is not None]
-    if not all(map(modes.is_dense, tensors)):
+    if not all(map(modes.is_strided, tensors)):
         return declined(settings, call, "our kernels take only plain, dense tensors")
     device, asked = tensors[0].device, asked_precision(settings, call)
     if not all(each.numel() for each in tensors):

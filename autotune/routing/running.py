@@ -101,7 +101,7 @@ def explain(call: Call) -> Explanation:
 def _is_hidden(call: Call) -> bool:
     """`is_intercepted`, for tensors that may be of any kind. Those that are not dense, or empty, are the plan's."""
     try:
-        return is_intercepted([x for x in call.tensors if modes.is_dense(x) and x.numel()])
+        return is_intercepted([x for x in call.tensors if modes.is_strided(x) and x.numel()])
     except RuntimeError:  # Batched by vmap.
         return True
 

@@ -55,8 +55,8 @@ class Bench:
         """Each config's samples, and PyTorch's unless this is the interpreter. Raises if a result is wrong."""
         runners = [self._checked(self._bind(config)) for config in configs]
         if self._gpu.interpreted:
-            return self._sample(runners, rounds, SAMPLE_US), None
-        *ours, theirs = self._sample([*runners, self._baseline], rounds, SAMPLE_US)
+            return self._sample(runners, rounds), None
+        *ours, theirs = self._sample([*runners, self._baseline], rounds)
         return ours, theirs
 
     def host_times(self, config: Config, time_us: float) -> tuple[float, float]:
@@ -93,9 +93,9 @@ class Bench:
             _paces[key] = min(self._timer.replay([self._pacer], len(self._calls), rounds=5, sample_us=0)[0])
         return _paces[key] * statistics.median(own / other for own, other in zip(ours, theirs, strict=True))
 
-    def _sample(self, runners: Sequence[timing.Runner], rounds: int, sample_us: float) -> list[list[float]]:
+    def _sample(self, runners: Sequence[timing.Runner], rounds: int) -> list[list[float]]:
         if not self._gpu.interpreted:
-            return self._timer.race(runners, self._calls, rounds, sample_us)
+            return self._timer.race(runners, self._calls, rounds, SAMPLE_US)
         turns = [[timing.wall_us(runner, self._inputs) for runner in runners] for _ in range(rounds)]
         return [list(samples) for samples in zip(*turns, strict=True)]
 

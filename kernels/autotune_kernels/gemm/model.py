@@ -117,9 +117,8 @@ def _uses_pointers(config: GemmConfig) -> bool:
 
 def _bounds(problem: GemmProblem, config: GemmConfig, gpu: Gpu, plan: Schedule) -> tuple[float, float, float]:
     """Cycles that the busiest SM works, that it waits for loads, and that the memory needs."""
-    width = (
-        max(config.block_n, 8 * config.warps) * problem.products
-    )  # In a narrower tile, warps repeat each other's work.
+    # In a narrower tile, warps repeat each other's work.
+    width = max(config.block_n, 8 * config.warps) * problem.products
     rate = flops_per_cycle(problem, gpu)
     if config.block_m < 64 and not problem.uses_fma:
         rate *= NARROW_MATH_SHARE

@@ -40,7 +40,7 @@ def sum_parts(partials, inside, split_k, STRIDE: tl.constexpr):
 
 @triton.jit
 def join_parts(acc, up, inside, scratch, tile, part, split_k):
-    """Leave this part's sums in the workspace. The last part to arrive is told so, and gets the sums of all."""
+    """Leave this part's sums in the workspace. Returns whether it was the last to arrive, and where all lie."""
     AREA: tl.constexpr = acc.numel
     STRIDE: tl.constexpr = AREA if up is None else 2 * AREA
     offsets = tl.arange(0, acc.shape[0])[:, None] * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]

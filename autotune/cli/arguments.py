@@ -13,6 +13,7 @@ Dtype = Annotated[
     Option("--dtype", help="fp16, bf16, fp32, tf32, tf32x3 or fp8e4m3. Default: bf16, or fp16 under the interpreter."),
 ]
 Layout = Annotated[
-    str | None, Option("--layout", help="NN, NT, TN or TT; F.linear is NT. Default: NN for a shape, NT in a file.")
+    str | None,
+    Option("--layout", help="NN, NT, TN or TT; F.linear is NT. Default: NN for a shape; NT in a file, and for fp8."),
 ]
 GpuName = Annotated[str | None, Option("--gpu", help="Only GPUs with these words in their name, such as a100.")]

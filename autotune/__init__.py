@@ -1,16 +1,26 @@
 """Tune once per GPU, ship the database, run whichever is faster: our kernel or PyTorch's.
 
-The public interface is `autotune.dispatch` and the `autotune` command. Every other module is internal.
+The public interface is `autotune.dispatch`, the decorators `pointwise` and `tunable`, and the `autotune` command. Every
+other module is internal.
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["dispatch"]
+if TYPE_CHECKING:
+    from autotune import dispatch
+    from autotune.routing.streaming.custom import pointwise
+    from autotune.tunables.kernel import tunable
+
+__all__ = ["dispatch", "pointwise", "tunable"]
+
+_HOMES = {"pointwise": "routing.streaming.custom", "tunable": "tunables.kernel"}
 
 
-def __getattr__(name: str) -> ModuleType:
-    # On demand, because it imports torch, which takes seconds that the command line's help should not.
+def __getattr__(name: str) -> Any:
+    # On demand, because they import torch, which takes seconds that the command line's help should not.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,19 +5,70 @@ from typing import Any
 
 from autotune import settings as _settings
 from autotune.errors import UsageError as _UsageError
-from autotune.routing import addmm as _addmm
-from autotune.routing import linear as _linear
-from autotune.routing import matmul as _matmul
 from autotune.routing import router as _router
-from autotune.routing import running as _running
-from autotune.routing import scaled_mm as _scaled_mm
-from autotune.routing.addmm import addmm
-from autotune.routing.linear import gated_linear, linear
-from autotune.routing.matmul import matmul
+from autotune.routing.gemm import addmm as _addmm
+from autotune.routing.gemm import linear as _linear
+from autotune.routing.gemm import matmul as _matmul
+from autotune.routing.gemm import running as _running
+from autotune.routing.gemm import scaled_mm as _scaled_mm
+from autotune.routing.gemm.addmm import addmm
+from autotune.routing.gemm.linear import gated_linear, linear
+from autotune.routing.gemm.matmul import matmul
+from autotune.routing.gemm.scaled_mm import scaled_mm
 from autotune.routing.policy import Explanation as _Explanation
-from autotune.routing.scaled_mm import scaled_mm
+from autotune.routing.streaming import running as _streaming
+from autotune.routing.streaming.functions import (
+    add,
+    clamp,
+    clamp_,
+    clamp_max,
+    clamp_max_,
+    clamp_min,
+    clamp_min_,
+    div,
+    full_like,
+    gelu,
+    gelu_mul,
+    mul,
+    relu,
+    silu,
+    silu_mul,
+    sub,
+    where,
+    zeros_like,
+)
+from autotune.routing.streaming.reduction import reduce
+from autotune.tunables.kernel import Tunable as _Tunable
 
-__all__ = ["addmm", "configure", "explain", "gated_linear", "linear", "matmul", "scaled_mm", "stats"]
+__all__ = [
+    "add",
+    "addmm",
+    "clamp",
+    "clamp_",
+    "clamp_max",
+    "clamp_max_",
+    "clamp_min",
+    "clamp_min_",
+    "configure",
+    "div",
+    "explain",
+    "full_like",
+    "gated_linear",
+    "gelu",
+    "gelu_mul",
+    "linear",
+    "matmul",
+    "mul",
+    "reduce",
+    "relu",
+    "scaled_mm",
+    "silu",
+    "silu_mul",
+    "stats",
+    "sub",
+    "where",
+    "zeros_like",
+]
 
 _CALLS: dict[Callable[..., Any], Callable[..., Any]] = {
     matmul: _matmul.call_of,
@@ -64,9 +115,13 @@ def configure(
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Explanation:
     """What `function(*args, **kwargs)` would run: `.source`, `.config` and `.reason`. Nothing is launched."""
-    if function not in _CALLS:
-        raise TypeError(f"explain takes an operation of autotune.dispatch, such as dispatch.matmul; got {function!r}")
-    return _running.explain(_CALLS[function](*args, **kwargs))
+    if function in _CALLS:
+        return _running.explain(_CALLS[function](*args, **kwargs))
+    if isinstance(function, _Tunable):
+        return function.explain(*args, **kwargs)
+    if hasattr(function, "call_of"):
+        return _streaming.explain(function.call_of(*args, **kwargs))
+    raise TypeError(f"explain takes an operation of autotune.dispatch, such as dispatch.matmul; got {function!r}")
 
 
 def stats() -> dict[str, int]:

@@ -28,6 +28,8 @@ class Settings:
     on_miss: str = "fallback"
     precision: str | None = None
     invariant: bool = False
+    tunable_on_miss: str = "tune"
+    """A user's kernel has nothing to fall back on, so it has a default of its own."""
 
     @classmethod
     def resolve(cls, configured: Mapping[str, Any]) -> Self:
@@ -36,7 +38,9 @@ class Settings:
         if invariant is None:
             invariant = _SWITCH[_from_environment("invariant", _SWITCH) or "0"]
         chosen = {name: value for name, value in values.items() if value}
-        return cls(databases(configured.get("db")), **chosen, invariant=invariant)
+        return cls(
+            databases(configured.get("db")), **chosen, invariant=invariant, tunable_on_miss=values["on_miss"] or "tune"
+        )
 
 
 def checked(name: str, value: str) -> str:

@@ -2,30 +2,36 @@
 
 import triton
 
+from autotune_kernels.fingerprint import USERS
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.interfaces import AnyOp
+from autotune_kernels.interfaces import AnySubject
 from autotune_kernels.ops import OPS
 from tuning_db import Trial, Winner
 
 TRITON = ".".join(triton.__version__.split(".")[:2])
 
 
-def staleness(record: Trial | Winner, op: AnyOp) -> str | None:
+def concerns(record: Trial | Winner, op: AnySubject) -> bool:
+    """Whether a row under the op's name is of that op. An older version of a user's kernel looks like a namesake."""
+    return not record.fingerprint.startswith(USERS) if op.built_in else record.fingerprint in op.fingerprints.values()
+
+
+def staleness(record: Trial | Winner, op: AnySubject) -> str | None:
     """Why this says nothing of the kernel that would run now. None if it does."""
     if record.triton != TRITON:
         return f"it was tuned with Triton {record.triton}, and this is Triton {TRITON}"
-    family = op.families.get(record.family)
-    if family is None or family.fingerprint != record.fingerprint:
+    if op.fingerprints.get(record.family) != record.fingerprint:
         return f"the {record.family} kernel has changed since it was tuned"
     return None
 
 
 def is_stale(winner: Winner) -> bool | None:
     """None for an op that is not built in, whose kernels we cannot see."""
-    return staleness(winner, OPS[winner.op]) is not None if winner.op in OPS else None
+    op = OPS.get(winner.op)
+    return staleness(winner, op) is not None if op and concerns(winner, op) else None
 
 
-def defect(winner: Winner, op: AnyOp, gpu: Gpu) -> str | None:
+def defect(winner: Winner, op: AnySubject, gpu: Gpu) -> str | None:
     """Why a winner must not reach the compiler. None if it may."""
     if reason := staleness(winner, op):
         return reason

@@ -26,7 +26,7 @@ from autotune.tuning.timing import Runner
 from autotune_kernels.devices import describe_card
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.roofline import limit_us
-from autotune_kernels.ladder import rung_of
+from autotune_kernels.sizes import rung_of
 from common import WORKLOAD, Configured, Track, read_workload, start, summary
 
 GAINS = ("kernel", "dispatched", "spaced", "invariant", "inductor", "triton_autotune")

@@ -14,6 +14,7 @@ from autotune.reporting.rows import read_winners
 from autotune.tuning.timing import Runner
 from autotune.validity import defect
 from autotune_kernels.devices import describe_card
+from autotune_kernels.gemm.harness import GemmHarness
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.launch import bind
@@ -33,7 +34,7 @@ def current_winners(database: Path) -> dict[str, Winner]:
 def runner(winner: Winner, problem: GemmProblem) -> Runner:
     device = torch.device("cuda", 0)
     launch = bind(GEMM.call(problem, GEMM.config(winner.family, winner.config), describe_card(0)), device)
-    output = GEMM.harness(problem, device).output
+    output = GemmHarness(problem, device).output
 
     def run(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         launch(a, b, c := output())

@@ -66,6 +66,20 @@ class Store:
         """The newest trials that have a time, from every GPU."""
         return self._select(Trial, "trials", "op = ? AND status = 'ok'", [op], limit)
 
+    def failed_trials(self, gpu: GpuRecord, op: str) -> list[Trial]:
+        return self._select(Trial, "trials", f"{_ON_GPU} AND op = ? AND status != 'ok'", [*gpu[:3], op])
+
+    @contextlib.contextmanager
+    def provisional(self, trial: Trial) -> Iterator[None]:
+        """Store a trial for the length of a block, and for good if the process ends within it."""
+        with self._writing():
+            row = self._insert("trials", trial)
+        try:
+            yield
+        finally:
+            with self._writing():
+                self._db.execute("DELETE FROM trials WHERE id = ?", [row])
+
     def add_trials(self, trials: Iterable[Trial]) -> None:
         with self._writing():
             for trial in trials:
@@ -105,11 +119,11 @@ class Store:
         known = self._db.execute(f"SELECT id FROM gpus WHERE {_ON_GPU}", gpu[:3]).fetchone()
         return int(known[0] if known else self._db.table("gpus").insert(gpu._asdict()).last_pk or 0)
 
-    def _insert(self, table: str, record: Measurement) -> None:
+    def _insert(self, table: str, record: Measurement) -> int | None:
         row = {name: json.dumps(value) if name in _JSON_COLUMNS else value for name, value in vars(record).items()}
         row["gpu_id"] = self._gpu_id(record.gpu)
         del row["gpu"]
-        self._db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
+        return self._db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", row).lastrowid
 
     def _select(self, kind: type[M], table: str, where: str, values: Sequence[Any] = (), limit: int = -1) -> list[M]:
         names = [field.name for field in dataclasses.fields(kind)][1:]

@@ -33,8 +33,8 @@ def sweep(
 ) -> None:
     """Tune a workload and store the winners.
 
-    With no files and no shapes, tunes Llama-3.1-8B's and GPT-2's layers and some square products. A sweep that was
-    stopped resumes when you run it again.
+    With no files and no shapes, tunes Llama-3.1-8B's and GPT-2's layers, some square products, and common pointwise
+    calls and reductions. A sweep that was stopped resumes when you run it again.
 
     Example: autotune sweep --shape 16x4096x4096 --layout NT
     """

@@ -54,10 +54,16 @@ def plan(tasks: Sequence[Task], targets: Sequence[Target], options: Options, dat
                 remark = obstacle(task, gpu) or (State.KEPT if tuned else "")
                 allowance = 0 if remark else options.allowance(configs, gpu.interpreted)
                 lines.append(
-                    (task.problem.bucket, str(task.problem), *map(str, (task.count, configs, allowance)), remark)
+                    (
+                        task.op.name,
+                        task.problem.bucket,
+                        str(task.problem),
+                        *map(str, (task.count, configs, allowance)),
+                        remark,
+                    )
                 )
                 trials += allowance
-            console.table(gpu.name, ("bucket", "tuned at", ">calls", ">configs", ">trials", ""), lines)
+            console.table(gpu.name, ("op", "bucket", "tuned at", ">calls", ">configs", ">trials", ""), lines)
             note(f"{len(tasks)} buckets, up to {trials} trials; nothing was run or stored")
 
 
@@ -70,7 +76,7 @@ def compile_(tasks: Sequence[Task], targets: Sequence[Target], options: Options)
         fit = []
         for task in tasks:
             if reason := obstacle(task, gpu):
-                note(f"skipped {task.problem}: {reason}")
+                note(f"skipped {task}: {reason}")
             else:
                 fit.append(task)
         with console.progress(f"compiling for {gpu.name}", len(fit)) as update:
@@ -79,10 +85,16 @@ def compile_(tasks: Sequence[Task], targets: Sequence[Target], options: Options)
         for task, outcomes in failures.items():
             reasons = [outcome.reason or "" for outcome in outcomes if outcome]
             lines.append(
-                (task.problem.bucket, str(len(outcomes) - len(reasons)), str(len(reasons)), "".join(reasons[:1]))
+                (
+                    task.op.name,
+                    task.problem.bucket,
+                    str(len(outcomes) - len(reasons)),
+                    str(len(reasons)),
+                    "".join(reasons[:1]),
+                )
             )
             complete &= len(reasons) < len(outcomes)
-        console.table(f"{gpu.name} (sm{gpu.capability})", ("bucket", ">compiled", ">failed", ""), lines)
+        console.table(f"{gpu.name} (sm{gpu.capability})", ("op", "bucket", ">compiled", ">failed", ""), lines)
     note("the kernels are in Triton's cache; nothing was timed or stored")
     return complete
 
@@ -97,7 +109,7 @@ def _run_on(target: Target, tasks: Sequence[Task], options: Options, store: Stor
     states = Counter(result.state for result in results)
     for result in results:
         if result.note:
-            note(f"{result.state} {result.task.problem}: {result.note}")
+            note(f"{result.state} {result.task}: {result.note}")
     if not states.keys() - {State.KEPT, State.SKIPPED}:
         kept = f"{states[State.KEPT]} of {len(tasks)} buckets are already tuned on {gpu.name}"
         note(f"nothing to do: {kept}" + ("; --retune searches again" if states[State.KEPT] else ""))

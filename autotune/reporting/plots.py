@@ -37,7 +37,7 @@ def bars(winners: Sequence[Winner]) -> Bars:
         furthest = sorted(range(len(shown)), key=lambda index: -abs(math.log(shown[index].gain or 1)))
         shown = [shown[index] for index in sorted(furthest[:MAX_BARS])]
     kinds = [{"stale": "stale", "torch": "PyTorch runs"}.get(rows.route(each), "our kernel runs") for each in shown]
-    labels = [winner.bucket[:60] for winner in shown]
+    labels = [f"{winner.op} {winner.bucket}".removeprefix("gemm ")[:80] for winner in shown]
     if raced:
         return Bars(
             title, "gain: PyTorch's time over our kernel's", 1, labels, [each.gain or 1 for each in shown], kinds

@@ -27,7 +27,7 @@ def _order(winner: Winner) -> tuple[Any, ...]:
     """A layer's buckets together, by token count."""
     words = winner.bucket.split()
     padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(12), word) for word in words]
-    return winner.gpu[:3], winner.op, sorted(padded, key=lambda word: ("=" in word) + word.startswith("m="))
+    return winner.gpu[:3], winner.op, sorted(padded, key=lambda word: ("=" in word) + word.startswith(("m=", "rows=")))
 
 
 def heading(gpu: str) -> str:
@@ -74,6 +74,8 @@ def record(winner: Winner) -> dict[str, Any]:
 
 def _spelled(winner: Winner) -> str:
     """'tma 128x256x64 warps=8 stages=3 group_m=8': the blocks as one tile, and no knob that is 1."""
+    if winner.family == "user":  # Its knobs may mean anything.
+        return " ".join(f"{knob}={value}" for knob, value in winner.config.items())
     tile = "x".join(str(value) for knob, value in winner.config.items() if knob.startswith("block"))
     rest = [f"{knob}={value}" for knob, value in winner.config.items() if not knob.startswith("block") and value != 1]
     return " ".join(filter(None, (winner.family, tile, *rest)))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import astuple
 
 from autotune.settings import Settings, default_database
-from autotune.validity import defect
+from autotune.validity import concerns, defect, staleness
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.interfaces import AnyOp, Problem
-from tuning_db import DatabaseError, GpuRecord, MissingDatabaseError, Store, Winner
+from autotune_kernels.interfaces import AnySubject, Problem
+from tuning_db import DatabaseError, GpuRecord, MissingDatabaseError, Store, Trial, Winner
 
 LOCK_TIMEOUT = 2
 """Seconds to wait for a writer's commit."""
@@ -25,9 +25,10 @@ class Catalog:
         self._warned: set[Hashable] = set()
         self._found: dict[Hashable, Winner] = {}
 
-    def find(self, op: AnyOp, problem: Problem, gpu: Gpu) -> Winner | str:
-        """The bucket's winner, or why there is none."""
-        key = op.name, problem.bucket, gpu
+    def find(self, op: AnySubject, problem: Problem, gpu: Gpu, *, creating: bool = False) -> Winner | str:
+        """The bucket's winner, or why there is none. If the caller is `creating` the database, it may be missing."""
+        creating |= self._settings.on_miss == "tune"
+        key = op, problem.bucket, gpu
         if key in self._found:
             return self._found[key]
         reason = f"{gpu.name} has no winner for {problem.bucket}"
@@ -39,20 +40,33 @@ class Catalog:
                     winners = store.winners_of(GpuRecord(*astuple(gpu)), op.name, problem.bucket)
             except DatabaseError as error:
                 reason = str(error)
-                expected = path == default_database() or (index == 0 and self._settings.on_miss == "tune")
+                expected = path == default_database() or (index == 0 and creating)
                 if not (expected and isinstance(error, MissingDatabaseError)):
                     self.warn_once(path, f"{error}. Calls run without it")
                 continue
-            for winner in winners:
+            for winner in (each for each in winners if concerns(each, op)):
                 if not (unusable := defect(winner, op, gpu)):
                     self._found[key] = winner
                     return winner
         if unusable:
             reason = f"the winner for {problem.bucket} is not used: {unusable}"
-            self.warn_once("unusable", f"{reason}. `autotune sweep` renews it and any others like it")
+            remedy = "`autotune sweep` renews it and any others like it" if op.built_in else "on_miss=tune renews it"
+            self.warn_once("unusable", f"{reason}. {remedy}")
         return reason
 
-    def has_lead(self, op: AnyOp, stems: Collection[str]) -> bool:
+    def keep(self, op: AnySubject, problem: Problem, gpu: Gpu, winner: Winner) -> None:
+        """One that was just tuned, and perhaps could not be stored."""
+        self._found[op, problem.bucket, gpu] = winner
+
+    def failures(self, op: AnySubject, gpu: Gpu) -> list[Trial]:
+        """In any bucket, of the kernel as it is now."""
+        trials = []
+        for path in self._settings.db:
+            with contextlib.suppress(DatabaseError), Store(path, timeout=LOCK_TIMEOUT) as store:
+                trials += store.failed_trials(GpuRecord(*astuple(gpu)), op.name)
+        return [each for each in trials if not staleness(each, op)]
+
+    def has_lead(self, op: AnySubject, stems: Collection[str]) -> bool:
         """Whether any winner beats PyTorch in a bucket whose name starts so. `find` has warned of a bad database."""
         for path in self._settings.db:
             with contextlib.suppress(DatabaseError), Store(path, timeout=LOCK_TIMEOUT) as store:

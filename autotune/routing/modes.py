@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from autotune_kernels.devices import INTERPRETING
 
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
+INTERCEPTED = "a tracer or transform is active, or an operand's values are not in its memory"
 _DEVICE_TYPE = "cpu" if INTERPRETING else "cuda"
 
 torch_precision: Callable[[], str] = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
@@ -32,6 +34,14 @@ def is_intercepted(tensors: Iterable[Tensor | None]) -> bool:
         or forward_ad._current_level >= 0
         or _is_tracing()
     )
+
+
+def is_hidden(values: Iterable[Any]) -> bool:
+    """`is_intercepted`, for values of any kind. Those that are not dense, or empty, are a plan's to judge."""
+    try:
+        return is_intercepted([x for x in values if is_strided(x) and x.numel()])
+    except RuntimeError:  # Batched by vmap.
+        return True
 
 
 def needs_grad(tensors: Iterable[Tensor | None]) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from autotune.routing import modes
-from autotune_kernels.dtypes import VECTOR_BYTES
+from autotune_kernels.tensors import is_aligned
+from autotune_kernels.walk import span
 
 
 def is_plain(out: Tensor, like: Tensor) -> bool:
@@ -23,7 +24,7 @@ def is_plain(out: Tensor, like: Tensor) -> bool:
 
 def is_direct(out: Tensor) -> bool:
     """Whether a kernel can write straight into `out`."""
-    return out.is_contiguous() and out.data_ptr() % VECTOR_BYTES == 0
+    return out.is_contiguous() and is_aligned(out)
 
 
 def is_same(out: object, tensor: object) -> bool:
@@ -62,8 +63,7 @@ def _has_memory(tensor: Any) -> TypeGuard[Tensor]:
 
 
 def _span(tensor: Tensor) -> int:
-    """Elements from the first to the last, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return span(tensor.shape, tensor.stride())
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -12,7 +12,6 @@ from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
-from autotune_kernels.ladder import rung_of
 from tuning_db import Winner
 
 TUNED, PREDICTED, TORCH = "tuned", "predicted", "torch"
@@ -74,7 +73,7 @@ def choose(
     else:
         config = op.config(winner.family, winner.config)
         if config not in broken and op.fits(problem, config, gpu):
-            tuned = Choice(TUNED, _record(winner), config)
+            tuned = Choice(TUNED, described(winner), config)
             return tuned if ours_only else _against_torch(tuned, winner, problem)
         fallback = Choice(TORCH, f"the winner for {problem.bucket} cannot run {problem} here")
     if ours_only or rival is Rival.STAND_IN:
@@ -97,7 +96,7 @@ def gemm_rival(problem: GemmProblem, own: str) -> Rival:
     return Rival.STAND_IN if (problem.precision, own) == ("tf32x3", "ieee") else Rival.IMITATION
 
 
-def _record(winner: Winner) -> str:
+def described(winner: Winner) -> str:
     against = f" against PyTorch's {winner.torch_us:.1f} (x{winner.gain:.2f})" if winner.torch_us else ""
     return f"on {winner.gpu.name} the winner for {winner.bucket} took {winner.time_us:.1f} us{against}"
 
@@ -119,8 +118,8 @@ def _against_torch(tuned: Choice, winner: Winner, problem: Problem) -> Choice:
 
 def _representative(problem: Problem) -> Problem:
     """The bucket's largest member. All members then get one prediction, and share one compiled kernel."""
-    for name, size in problem.ladder.items():
-        problem = problem.resized(name, rung_of(size).high)
+    for name in problem.ladder:
+        problem = problem.resized(name, problem.rung(name).high)
     return problem
 
 

@@ -13,7 +13,7 @@ from autotune.routing.tune_now import tune_now
 from autotune.settings import Settings
 from autotune.tuning.process import describe
 from autotune_kernels.devices import gpu_of
-from autotune_kernels.interfaces import AnyOp, Config, Problem
+from autotune_kernels.interfaces import AnyOp, AnySubject, Config, Problem
 from autotune_kernels.launch import Launch, bind
 
 T = TypeVar("T")
@@ -35,32 +35,30 @@ class Router:
     """What holds for as long as the settings do."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self._catalog = settings, Catalog(settings)
+        self.settings, self.catalog = settings, Catalog(settings)
         self._broken: dict[Hashable, set[Config]] = {}
         self._tuned: set[Hashable] = set()
 
     def choose(self, op: AnyOp, problem: Problem, device: torch.device, rival: Rival) -> Choice:
         gpu = gpu_of(device)
         assert gpu is not None
-        broken = self._broken.get((op.name, problem.bucket, gpu), ())
-        return choose(op, problem, gpu, self.settings, self._catalog, rival=rival, broken=broken)
+        broken = self._broken.get((op, problem.bucket, gpu), ())
+        return choose(op, problem, gpu, self.settings, self.catalog, rival=rival, broken=broken)
 
     def bind(self, op: AnyOp, problem: Problem, device: torch.device, rival: Rival) -> tuple[Choice, Launch | None]:
         """Choose, act on a miss, and load the kernel. One that fails to load gives way to the next choice."""
         gpu = gpu_of(device)
         assert gpu is not None
-        bucket = op.name, problem.bucket, gpu
+        bucket = op, problem.bucket, gpu
         while True:
             choice = self.choose(op, problem, device, rival)
             if choice.miss and self.settings.on_miss == "error":
-                missing = self._catalog.find(op, problem, gpu)
-                raise LookupError(
-                    f"on_miss is 'error', and {problem} has no usable winner: {missing}. Run `autotune sweep`"
-                )
+                missing = self.catalog.find(op, problem, gpu)
+                raise no_winner(op, problem, missing)
             if choice.miss and self.settings.on_miss == "tune" and bucket not in self._tuned and not capturing(device):
                 self._tuned.add(bucket)
                 if failure := tune_now(op, problem, gpu, device.index, self.settings.db[0]):
-                    self._catalog.warn_once(self.settings.db[0], f"could not tune {problem}: {failure}")
+                    self.catalog.warn_once(self.settings.db[0], f"could not tune {problem}: {failure}")
                 continue
             if choice.config is None:
                 return choice, None
@@ -68,14 +66,13 @@ class Router:
                 return choice, bind(op.call(problem, choice.config, gpu), device)
             except Exception as error:
                 self._broken.setdefault(bucket, set()).add(choice.config)
-                self._catalog.warn_once("broken", f"{choice.config} does not load, so is not used: {describe(error)}")
+                self.catalog.warn_once("broken", f"{choice.config} does not load, so is not used: {describe(error)}")
 
-    def explain(self, choice: Choice, device: torch.device) -> Explanation:
-        if choice.miss and self.settings.on_miss != "fallback":
-            outcome = "raise" if self.settings.on_miss == "error" else "first tune it"
-            choice = replace(
-                choice, reason=f"{choice.reason}. With on_miss={self.settings.on_miss}, a call would {outcome}"
-            )
+    def explain(self, choice: Choice, device: torch.device, on_miss: str | None = None) -> Explanation:
+        on_miss = on_miss or self.settings.on_miss
+        if choice.miss and on_miss != "fallback":
+            outcome = "raise" if on_miss == "error" else "first tune it"
+            choice = replace(choice, reason=f"{choice.reason}. With on_miss={on_miss}, a call would {outcome}")
         return choice.explanation(capturing(device))
 
     def never_ours(self, op: AnyOp, stems: Collection[str]) -> bool:
@@ -85,16 +82,23 @@ class Router:
             return False
         if settings.use == "torch":
             return True
-        return (settings.use, settings.on_miss) == ("fastest", "fallback") and not self._catalog.has_lead(op, stems)
+        return (settings.use, settings.on_miss) == ("fastest", "fallback") and not self.catalog.has_lead(op, stems)
 
     def is_provisional(self, choice: Choice, device: torch.device) -> bool:
         """Nothing is tuned during a capture, so a miss there must be met again afterwards."""
         return choice.miss and self.settings.on_miss == "tune" and capturing(device)
 
 
+def no_winner(op: AnySubject, problem: Problem, reason: object) -> LookupError:
+    remedy = "Run `autotune sweep`" if op.built_in else "Run it once with on_miss='tune'"
+    return LookupError(f"on_miss is 'error', and {op.name} has no usable winner for {problem}: {reason}. {remedy}")
+
+
 def capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
+    if device.index == torch._C._cuda_getDevice():  # A plan may ask on every call, and switching takes microseconds.
+        return torch._C._cuda_isCurrentStreamCapturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
@@ -105,6 +109,12 @@ def with_router(function: Callable[[Router], T]) -> T:
     with _lock:
         _router = _router or Router(Settings.resolve(_configured))
         return function(_router)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def traced_numerics() -> tuple[str | None, bool]:
+    """The settings `precision` and `invariant`, which `torch.compile` reads once, as it traces."""
+    return with_router(lambda router: (router.settings.precision, router.settings.invariant))
 
 
 def remember(key: Hashable, plan: object, torch_shape: Hashable = None) -> None:

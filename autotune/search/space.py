@@ -21,8 +21,9 @@ class Space:
         self.families = np.array([config.family for config in configs])
         self._knobs = list(dict.fromkeys(knob for config in configs for knob in config.knobs))
         params = [self.params(config) for config in configs]
+        self._places = {name: _places([each[name] for each in params]) for name in ("family", *self._knobs)}
         self.distributions: dict[str, BaseDistribution] = {
-            name: CategoricalDistribution(sorted({each[name] for each in params})) for name in ("family", *self._knobs)
+            name: CategoricalDistribution(list(places)) for name, places in self._places.items()
         }
         self.points: Floats = np.array([self._point(each) for each in params])
         """A row for each config: its knobs in octaves."""
@@ -46,4 +47,11 @@ class Space:
         return tuple(params[name] for name in self.distributions)
 
     def _point(self, params: Mapping[str, Any]) -> list[float]:
-        return [math.log2(max(params[knob], 0.5)) for knob in self._knobs]
+        return [self._places[knob][params[knob]] for knob in self._knobs]
+
+
+def _places(values: Sequence[Any]) -> dict[Any, float]:
+    """A knob's values in order, each with its octave. Those that are not sizes are set well apart."""
+    if all(type(value) is int and value >= 0 for value in values):
+        return {value: math.log2(max(value, 0.5)) for value in sorted(set(values))}
+    return {value: 3.0 * index for index, value in enumerate(sorted(set(values), key=str))}

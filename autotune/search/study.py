@@ -29,8 +29,10 @@ class Search:
         self._space = Space(configs)
         self._untried = np.ones(len(configs), dtype=bool)
         self._running: dict[Config, optuna.Trial] = {}
+        verbosity = optuna.logging.get_verbosity()  # This may be the user's process, with studies of its own.
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(sampler=self._sampler(sampler, problem, gpu, surrogate))
+        optuna.logging.set_verbosity(verbosity)
 
     @property
     def untried(self) -> int:

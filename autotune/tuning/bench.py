@@ -10,6 +10,7 @@ import torch
 
 from autotune.tuning import timing
 from autotune.tuning.child import Outcome
+from autotune.tuning.expectation import Expectation, WrongResultError
 from autotune.tuning.process import describe
 from autotune_kernels import launch, scratch
 from autotune_kernels.gpu import Gpu
@@ -19,21 +20,15 @@ from tuning_db import Status
 SAMPLE_US = 1500
 
 
-class WrongResultError(Exception):
-    pass
-
-
 class Bench:
     def __init__(self, op: AnyOp, problem: Problem, gpu: Gpu, device: torch.device, timer: timing.GraphTimer) -> None:
         self.op, self.problem, self._gpu, self._device, self._timer = op, problem, gpu, device, timer
         self._harness = harness = op.harness(problem, device)
         sets = [harness.inputs()] if gpu.interpreted else timing.input_sets(harness.inputs, gpu.l2_bytes)
-        self._inputs, self._output = sets[0], harness.output()
-        self._expected = harness.reference(*self._inputs)
-        rms = torch.linalg.vector_norm(self._expected) / math.sqrt(self._expected.numel())
-        self._allowed = self._expected.abs().add_(rms).mul_(harness.tolerance)
-        self._error = torch.empty_like(self._expected)
-        self._baseline = functools.partial(harness.baseline, out=self._output)
+        self._inputs, output = sets[0], harness.output()
+        self._outputs = _each(output)
+        self._expected = [Expectation(each, harness.tolerance) for each in _each(harness.reference(*self._inputs))]
+        self._baseline = functools.partial(harness.baseline, out=output)
         self._calls = sets if gpu.interpreted else timer.calls_for(self._baseline, sets)
         self._pacer: torch.cuda.CUDAGraph | None = None
 
@@ -52,9 +47,9 @@ class Bench:
         return Outcome(Status.OK, time_us)
 
     def race(self, configs: Sequence[Config], rounds: int) -> tuple[list[list[float]], list[float] | None]:
-        """Each config's samples, and PyTorch's unless this is the interpreter. Raises if a result is wrong."""
+        """Each config's samples, and PyTorch's if it competes. Raises if a result is wrong."""
         runners = [self._checked(self._bind(config)) for config in configs]
-        if self._gpu.interpreted:
+        if self._gpu.interpreted or not self._harness.competes:
             return self._sample(runners, rounds), None
         *ours, theirs = self._sample([*runners, self._baseline], rounds)
         return ours, theirs
@@ -62,7 +57,7 @@ class Bench:
     def host_times(self, config: Config, time_us: float) -> tuple[float, float]:
         """Of an eager call with its output's allocation: the config's, then PyTorch's."""
         kernel, output = self._bind(config), self._harness.output
-        runners: list[timing.Runner] = [lambda *inputs: kernel(*inputs, output()), self._harness.baseline]
+        runners: list[timing.Runner] = [lambda *inputs: kernel(*inputs, *_each(output())), self._harness.baseline]
         calls = max(1, min(30, round(SAMPLE_US / time_us)))
         ours, theirs = timing.host_us(runners, self._inputs, calls, rounds=5)
         return min(ours), min(theirs)  # The compilers are using the other cores.
@@ -71,14 +66,12 @@ class Bench:
         return launch.bind(self.op.call(self.problem, config, self._gpu), self._device)
 
     def _checked(self, kernel: launch.Launch) -> timing.Runner:
-        """Compare every element. One that the kernel leaves unwritten is NaN, which no comparison passes."""
-        output = self._output.fill_(math.nan)
-        kernel(*self._inputs, output)
-        excess = torch.sub(output, self._expected, out=self._error).abs_().sub_(self._allowed)
-        if not excess.max() <= 0:
-            wrong, unwritten = output.numel() - int((excess <= 0).sum()), int(output.isnan().sum())
-            raise WrongResultError(f"{wrong} of {output.numel()} elements are wrong; {unwritten} are NaN or unwritten")
-        return lambda *inputs: kernel(*inputs, output)
+        for expected, output in zip(self._expected, self._outputs, strict=True):
+            expected.poison(output)
+        kernel(*self._inputs, *self._outputs)
+        for expected, output in zip(self._expected, self._outputs, strict=True):
+            expected.check(output)
+        return lambda *inputs: kernel(*inputs, *self._outputs)
 
     def _paced(self, runner: timing.Runner) -> float:
         """Its time at the clock of the first trial. Near the power limit, the clock differs by a tenth between trials.
@@ -98,6 +91,10 @@ class Bench:
             return self._timer.race(runners, self._calls, rounds, SAMPLE_US)
         turns = [[timing.wall_us(runner, self._inputs) for runner in runners] for _ in range(rounds)]
         return [list(samples) for samples in zip(*turns, strict=True)]
+
+
+def _each(outputs: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return [outputs] if isinstance(outputs, torch.Tensor) else outputs
 
 
 _timer = timing.GraphTimer()

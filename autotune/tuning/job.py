@@ -11,14 +11,12 @@ from autotune.tuning import playoff
 from autotune.tuning.child import Outcome
 from autotune.tuning.compilers import Compilers
 from autotune.tuning.ledger import Ledger
-from autotune.tuning.options import Options, Sampler
+from autotune.tuning.options import PERSISTENCE, Options, Sampler
 from autotune.tuning.worker import UntunableError, Worker
 from autotune.workloads.task import Task
 from autotune_kernels.interfaces import Config
 from tuning_db import Winner
 
-PERSISTENCE = 3
-"""While no config has worked, a search goes on for this many times its allowance."""
 PATIENCE = 5
 """Seconds that a round under a budget waits for its compiles. A slower one joins a later round."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import astuple
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 from autotune.search.surrogate import Observation
 from autotune.tuning.child import Outcome
 from autotune.tuning.playoff import Verdict
-from autotune.validity import TRITON, defect, staleness
+from autotune.validity import TRITON, concerns, defect, staleness
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.interfaces import AnyOp, Config, Problem
-from tuning_db import Finalist, GpuRecord, Store, Trial, Winner
+from autotune_kernels.interfaces import AnySubject, Config, Problem
+from tuning_db import Finalist, GpuRecord, Status, Store, Trial, Winner
 
 HISTORY = 30_000
 """The newest trials that a search learns from."""
@@ -34,16 +35,16 @@ class Ledger:
         if self._sweep_id is not None:
             self._store.finish_sweep(self._sweep_id)
 
-    def winner(self, op: AnyOp, problem: Problem) -> Winner | None:
+    def winner(self, op: AnySubject, problem: Problem) -> Winner | None:
         """The one that a call would use."""
         return next((each for each in self._winners(op, problem) if not defect(each, op, self._gpu)), None)
 
-    def settled(self, op: AnyOp, problem: Problem) -> Winner | None:
+    def settled(self, op: AnySubject, problem: Problem) -> Winner | None:
         """The winner, if it leaves this sweep nothing to do."""
         winner = self.winner(op, problem)
         return winner if winner and (winner.sweep_id or 0) >= self._since else None
 
-    def old_finalists(self, op: AnyOp, problem: Problem) -> list[Config]:
+    def old_finalists(self, op: AnySubject, problem: Problem) -> list[Config]:
         """Those of the newest stale winner that are still configs, the fastest first."""
         stale = next((each for each in self._winners(op, problem) if staleness(each, op)), None)
         configs = []
@@ -52,7 +53,7 @@ class Ledger:
                 configs.append(op.config(entry["family"], entry["config"]))
         return list(dict.fromkeys(configs))
 
-    def earlier_trials(self, op: AnyOp, problem: Problem) -> dict[Config, Outcome]:
+    def earlier_trials(self, op: AnySubject, problem: Problem) -> dict[Config, Outcome]:
         """What need not be tried again."""
         outcomes = {}
         for trial in self._store.trials_of(self._record, op.name, problem.bucket):
@@ -62,19 +63,24 @@ class Ledger:
                     outcomes[config] = Outcome(trial.status, trial.time_us, trial.reason)
         return {config: outcome for config, outcome in outcomes.items() if op.fits(problem, config, self._gpu)}
 
-    def history(self, op: AnyOp) -> Iterator[Observation]:
+    def history(self, op: AnySubject) -> Iterator[Observation]:
         """Timed trials from every GPU, the oldest first. Stale ones still know which tiles suit which shapes."""
         for trial in reversed(self._store.timed_trials(op.name, HISTORY)):
             gpu = Gpu(*trial.gpu)
-            if trial.time_us and gpu.interpreted == self._gpu.interpreted:
+            if trial.time_us and gpu.interpreted == self._gpu.interpreted and concerns(trial, op):
                 with contextlib.suppress(ValueError):
                     config = op.config(trial.family, trial.config)
                     yield Observation(gpu, op.problem(trial.problem), config, trial.time_us)
 
-    def add_trial(self, op: AnyOp, problem: Problem, config: Config, outcome: Outcome) -> None:
+    def add_trial(self, op: AnySubject, problem: Problem, config: Config, outcome: Outcome) -> None:
         self._store.add_trials([Trial(**self._subject(op, problem, config), **outcome._asdict())])
 
-    def crown(self, op: AnyOp, problem: Problem, verdict: Verdict) -> Winner:
+    def presumed_fatal(self, op: AnySubject, problem: Problem, config: Config) -> AbstractContextManager[None]:
+        """For a trial in this very process. It stands as a crash unless the process lives to withdraw that."""
+        outcome = Outcome(Status.CRASHED, reason="the process ended during this trial")
+        return self._store.provisional(Trial(**self._subject(op, problem, config), **outcome._asdict()))
+
+    def crown(self, op: AnySubject, problem: Problem, verdict: Verdict) -> Winner:
         standings, theirs = verdict.standings, verdict.standings.torch
         winner = Winner(
             **self._subject(op, problem, standings.config),
@@ -96,10 +102,10 @@ class Ledger:
         self._store.crown(winner, deposed=[each for each in self._winners(op, problem) if not staleness(each, op)])
         return winner
 
-    def _winners(self, op: AnyOp, problem: Problem) -> Iterable[Winner]:
-        return self._store.winners_of(self._record, op.name, problem.bucket)
+    def _winners(self, op: AnySubject, problem: Problem) -> Iterable[Winner]:
+        return [each for each in self._store.winners_of(self._record, op.name, problem.bucket) if concerns(each, op)]
 
-    def _subject(self, op: AnyOp, problem: Problem, config: Config) -> dict[str, Any]:
+    def _subject(self, op: AnySubject, problem: Problem, config: Config) -> dict[str, Any]:
         return {
             "gpu": self._record,
             "op": op.name,
@@ -107,7 +113,7 @@ class Ledger:
             "problem": problem.fields,
             "family": config.family,
             "config": config.knobs,
-            "fingerprint": op.families[config.family].fingerprint,
+            "fingerprint": op.fingerprints[config.family],
             "triton": TRITON,
             "sweep_id": self._sweep_id,
         }

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 DEFAULT_TRIALS = 32
 INTERPRETER_TRIALS = 8
+PERSISTENCE = 3
+"""While no config has worked, a search goes on for this many times its allowance."""
 
 
 class Sampler(StrEnum):

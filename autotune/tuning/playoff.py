@@ -12,7 +12,6 @@ from autotune.tuning.timing import GRAPH_US
 from autotune.tuning.worker import UntunableError, Worker
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
-from autotune_kernels.ladder import rung_of
 
 FINALISTS = 4
 ROUNDS, DUEL_ROUNDS, PROBE_ROUNDS, INTERPRETER_ROUNDS = 7, 15, 5, 3
@@ -120,7 +119,7 @@ async def play_off(worker: Worker, op: AnyOp, problem: Problem, configs: Sequenc
     standings = await _decide(worker, op, problem, configs, INTERPRETER_ROUNDS if worker.gpu.interpreted else ROUNDS)
     ranking = standings.ranking
     if standings.torch is None:
-        whole = {name: list(rung_of(size)) for name, size in problem.ladder.items()}
+        whole = {name: list(problem.rung(name)) for name in problem.ladder}
         return Verdict(ranking, standings, whole, None, None)
     if standings.ahead:  # The best of several was also the luckiest, so its lead over PyTorch is measured afresh.
         standings = await _decide(worker, op, problem, [standings.config], DUEL_ROUNDS)
@@ -130,8 +129,10 @@ async def play_off(worker: Worker, op: AnyOp, problem: Problem, configs: Sequenc
         raise DisqualifiedError(standings.config, error.outcome) from None
     serves = {name: [size, size] for name, size in problem.ladder.items()}
     if standings.ahead:
-        for name, size in problem.ladder.items():
-            serves[name] = [await _reach(worker, op, problem, standings.config, name, end) for end in rung_of(size)]
+        for name in problem.ladder:
+            serves[name] = [
+                await _reach(worker, op, problem, standings.config, name, end) for end in problem.rung(name)
+            ]
     return Verdict(ranking, standings, serves, *host_times)
 
 
@@ -159,28 +160,29 @@ async def _race(worker: Worker, op: AnyOp, problem: Problem, configs: Sequence[C
 
 async def _reach(worker: Worker, op: AnyOp, problem: Problem, config: Config, dimension: str, end: int) -> int:
     """How far towards an end of its rung the winner stays ahead of PyTorch."""
-    reached = problem.ladder[dimension]
+    reached = size = problem.ladder[dimension]
     for probe in probes(problem, dimension, end):
         try:
             if not (
                 op.fits(probe, config, worker.gpu) and (await _race(worker, op, probe, [config], PROBE_ROUNDS)).ahead
             ):
-                break
+                return reached
         except UntunableError:
-            break
+            return reached
         reached = probe.ladder[dimension]
-    return reached
+    return size if reached == size else end  # The last probe was as near the end as its shape allows.
 
 
 def probes(problem: Problem, dimension: str, end: int) -> Iterator[Problem]:
     """Members of the bucket, evenly spaced from the problem's size, which is left out, to an end of its rung."""
     size = last = problem.ladder[dimension]
-    rung, inwards = rung_of(size), 1 if end < size else -1
+    rung, inwards = problem.rung(dimension), 1 if end < size else -1
     count = math.ceil(PROBES * abs(end - size) / max(1, rung.high - rung.low))
     for step in range(1, count + 1):
         target = size + (end - size) * step // count
         # Where the size decides the alignment, not every size in the rung is in the bucket.
-        members = (problem.resized(dimension, each) for each in range(target, last, inwards))
-        if probe := next((member for member in members if member.bucket == problem.bucket), None):
+        members = (problem.resized(dimension, each) for each in range(target, last, inwards)[:64])
+        probe = next((member for member in members if member.bucket == problem.bucket), None)
+        if probe and probe.ladder[dimension] != last:
             last = probe.ladder[dimension]
             yield probe

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-Inputs = tuple[torch.Tensor, ...]
+Inputs = tuple[Any, ...]
+"""Tensors, and perhaps numbers."""
 Runner = Callable[..., Any]
 """Takes one set of inputs."""
 
@@ -22,8 +23,8 @@ GRAPH_US = 500
 def input_sets(make: Callable[[], Inputs], l2_bytes: int) -> list[Inputs]:
     """Enough sets that each has left L2 before its turn comes again, as a model's weights have."""
     first = make()
-    size = sum(tensor.nbytes for tensor in first)
-    count = min(MAX_CALLS, max(2, math.ceil(L2_OVERFLOW * l2_bytes / size)))
+    size = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in first if isinstance(x, torch.Tensor))
+    count = min(MAX_CALLS, max(2, math.ceil(L2_OVERFLOW * l2_bytes / size))) if size else 2
     return [first, *(make() for _ in range(count - 1))]
 
 
@@ -53,15 +54,14 @@ class GraphTimer:
         self, graphs: Sequence[torch.cuda.CUDAGraph], calls: int, rounds: int, sample_us: float
     ) -> list[list[float]]:
         """`race`, of graphs that have been captured already, with this many calls each."""
-        replays = [max(1, round(sample_us / _elapsed_us(_sample(graph, 1)))) if sample_us else 1 for graph in graphs]
+        replays = [max(1, round(sample_us / elapsed_us(_sample(graph, 1)))) if sample_us else 1 for graph in graphs]
         events: list[list[Any]] = [[] for _ in graphs]
         for turn, offset in itertools.product(range(rounds), range(len(graphs))):
             # Reversed on odd turns: a kernel that draws more power slows the one that follows it.
             index = (turn + (-offset if turn % 2 else offset)) % len(graphs)
             events[index].append(_sample(graphs[index], replays[index]))
         return [
-            [_elapsed_us(pair) / (count * calls) for pair in pairs]
-            for pairs, count in zip(events, replays, strict=True)
+            [elapsed_us(pair) / (count * calls) for pair in pairs] for pairs, count in zip(events, replays, strict=True)
         ]
 
     def capture(self, runner: Runner, calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
@@ -84,7 +84,7 @@ def _sample(graph: torch.cuda.CUDAGraph, replays: int) -> tuple[Any, Any]:
     return start, end
 
 
-def _elapsed_us(events: tuple[Any, Any]) -> float:
+def elapsed_us(events: tuple[Any, Any]) -> float:
     start, end = events
     end.synchronize()
     return float(start.elapsed_time(end)) * 1e3

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from autotune.workloads import streaming
 from autotune.workloads.task import Task
 from autotune.workloads.values import Dtype
+from autotune_kernels.dtypes import ARITHMETIC
 from autotune_kernels.gemm.op import GEMM
 
 TOKENS = [2**power for power in range(13)]
@@ -37,7 +39,7 @@ GPT2 = Transformer(768, 3072, heads=12, kv_heads=12, head_dim=64, vocab=50257, l
 
 
 def default_workload(dtype: Dtype | None = None, layout: str | None = None) -> list[Task]:
-    """Two models' linear layers, and the square products that a newcomer tries first."""
+    """Two models' linear layers, the square products that a newcomer tries first, and the ops that stream memory."""
     layers = [
         _task(tokens, n, k, dtype or Dtype("bf16"), layout or "NT", count)
         for model in (LLAMA_3_1_8B, GPT2)
@@ -45,13 +47,17 @@ def default_workload(dtype: Dtype | None = None, layout: str | None = None) -> l
         for tokens in TOKENS
     ]
     dtypes = [dtype] if dtype else [Dtype("bf16"), Dtype("fp16"), Dtype("fp32"), Dtype("fp32", "tf32")]
-    return layers + [_task(size, size, size, each, layout or "NN") for each in dtypes for size in SQUARES]
+    squares = [_task(size, size, size, each, layout or "NN") for each in dtypes for size in SQUARES]
+    element = dtype.name if dtype else "bf16"
+    return layers + squares + (streaming.usual(element) if element in ARITHMETIC else [])
 
 
 def tiny_workload(dtype: Dtype | None = None, layout: str | None = None) -> list[Task]:
     """For the interpreter."""
     problems = [(64, 64, 64, "fp16", "NN"), (64, 64, 64, "fp32", "NN"), (16, 64, 128, "fp16", "NT")]
-    return [_task(m, n, k, dtype or Dtype(name), layout or order) for m, n, k, name, order in problems]
+    products = [_task(m, n, k, dtype or Dtype(name), layout or order) for m, n, k, name, order in problems]
+    element = dtype.name if dtype else "fp32"
+    return products + (streaming.tiny(element) if element in ARITHMETIC else [])
 
 
 def _task(m: int, n: int, k: int, dtype: Dtype, layout: str, count: int = 1) -> Task:

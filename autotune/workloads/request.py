@@ -41,4 +41,8 @@ def gather(
 
 
 def made_invariant(tasks: Sequence[Task]) -> list[Task]:
-    return bucketed(replace(task, problem=task.op.problem(task.problem.fields | {"invariant": True})) for task in tasks)
+    """Only the products have buckets of their own for it."""
+    return bucketed(
+        replace(task, problem=GEMM.problem(task.problem.fields | {"invariant": True})) if task.op is GEMM else task
+        for task in tasks
+    )

@@ -13,6 +13,9 @@ class Task:
     problem: Problem
     count: int = 1
 
+    def __str__(self) -> str:
+        return f"{self.op.name} {self.problem}"
+
 
 def bucketed(tasks: Iterable[Task]) -> list[Task]:
     """One task for each bucket, with all of its calls, at its most-called size. Of equals, the largest."""

@@ -1,5 +1,6 @@
 """The arguments of a kernel that are only known at launch. Each names its `slot` among the values a launch is given."""
 
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from autotune_kernels.dtypes import FP8, ITEMSIZE
 
 
 def triton_dtype(name: str) -> Any:
-    return tl.dtype("fp8e4nv" if name == FP8 else name)
+    return tl.dtype({FP8: "fp8e4nv", "bool": "int1"}.get(name, name))
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,33 @@ class Factor:
         return 1.0
 
 
-Late = Pointer | Descriptor | Factor
+@dataclass(frozen=True)
+class Scalar:
+    """A Python number, which reaches the kernel whole: as an int64, or as an fp64's bits in one."""
+
+    slot: int
+    floating: bool
+
+    def wrap(self, value: float) -> int:
+        return _INT64.unpack(_FP64.pack(value))[0] if self.floating else int(value)
+
+    def placeholder(self) -> int:
+        return _ORDINARY_INT64
+
+
+@dataclass(frozen=True)
+class Count:
+    """An int that is not compiled in. Inside a tuple, Triton would treat 1 and the multiples of 16 specially."""
+
+    value: int
+    wide: bool
+
+    def placeholder(self) -> int:
+        return _ORDINARY_INT64 if self.wide else 3
+
+
+_INT64, _FP64, _ORDINARY_INT64 = struct.Struct("q"), struct.Struct("d"), 2**32 + 3
+Late = Pointer | Descriptor | Factor | Scalar
 
 
 def leaves(arguments: Any) -> Iterator[Any]:
@@ -97,6 +124,8 @@ def filled(arguments: Any, values: tuple[Any, ...] | None = None) -> Any:
     """As Triton takes them: with these values in their slots, or with placeholders."""
 
     def fill(argument: Any) -> Any:
+        if isinstance(argument, Count):
+            return argument.placeholder() if values is None else argument.value
         if not isinstance(argument, Late):
             return argument
         return argument.placeholder() if values is None else argument.wrap(values[argument.slot])

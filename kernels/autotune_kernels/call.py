@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from autotune_kernels.arguments import Descriptor, Pointer, filled
+from autotune_kernels.arguments import Count, Descriptor, Pointer, filled
 from autotune_kernels.gpu import Gpu
 
 
@@ -93,6 +93,8 @@ def _specialisation(argument: Any) -> Hashable:
         return tuple(map(_specialisation, argument))
     if isinstance(argument, Descriptor):
         return argument.dtype, argument.block
+    if isinstance(argument, Count):
+        return Count, argument.wide
     if isinstance(argument, int):
         return argument == 1, argument % 16 == 0
     return argument  # type: ignore[no-any-return]

@@ -1,8 +1,17 @@
 """Element types, under the names that the database and the command line share."""
 
 FP8 = "fp8e4m3"
-ITEMSIZE = {"fp16": 2, "bf16": 2, "fp32": 4, FP8: 1}
-TORCH_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", FP8: "float8_e4m3fn"}
+FLOATS = {"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
+INTEGERS = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
+ARITHMETIC = FLOATS | INTEGERS
+"""The types that torch promotes among, with their sizes."""
+ITEMSIZE = ARITHMETIC | {FP8: 1}
+TORCH_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", FP8: "float8_e4m3fn"} | {
+    name: name for name in INTEGERS
+}
+
+ROUNDING = {"fp16": 2**-10, "bf16": 2**-7, "fp32": 2**-18, "fp64": 2**-44}
+"""How far a right result may be off: twice the rounding step of the half types, and room for some in the others."""
 
 VECTOR_BYTES = 16
 """The widest load a thread can issue, and the alignment that TMA asks of addresses and strides."""
@@ -11,3 +20,8 @@ VECTOR_BYTES = 16
 def vector_width(dtype: str) -> int:
     """Elements in the widest load."""
     return VECTOR_BYTES // ITEMSIZE[dtype]
+
+
+def widened(dtype: str) -> str:
+    """What arithmetic on this type is done in."""
+    return "fp32" if dtype in ("fp16", "bf16") else dtype

@@ -10,10 +10,14 @@ import inspect
 import io
 import textwrap
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import triton.language as tl
 from triton.runtime.jit import JITCallable, KernelInterface
+
+USERS = "user-"
+"""How the fingerprint of a user's kernel starts. It may have the name of a built-in op, or of another kernel."""
 
 _JITTED = JITCallable, KernelInterface
 
@@ -25,9 +29,9 @@ def fingerprint(function: Callable[..., Any]) -> str:
     while pending:
         current = pending.pop()
         if current not in sources:
-            sources[current] = _bare_source(current)
+            sources[current] = _bare(textwrap.dedent(inspect.getsource(current)))
             pending += _dependencies(current)
-    return hashlib.sha256("\n".join(sorted(sources.values())).encode()).hexdigest()[:12]
+    return _digest(sorted(sources.values()))
 
 
 def _unwrapped(function: Any) -> Any:
@@ -48,9 +52,8 @@ def _package(function: Callable[..., Any]) -> str:
     return function.__module__.partition(".")[0]
 
 
-def _bare_source(function: Callable[..., Any]) -> str:
+def _bare(source: str) -> str:
     """The source without comments, docstring and blank lines."""
-    source = textwrap.dedent(inspect.getsource(function))
     lines = source.splitlines()
     for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type == tokenize.COMMENT:
@@ -61,3 +64,45 @@ def _bare_source(function: Callable[..., Any]) -> str:
         docstring = definition.body[0]
         del lines[docstring.lineno - 1 : docstring.end_lineno]
     return "\n".join(line.rstrip() for line in lines if line.strip())
+
+
+def jitted_fingerprint(function: Any, *more: object) -> str:
+    """Digest a jitted function that may be a user's: its body, the jitted functions and constants it names, and `more`.
+
+    Decorators are left out, and so are Triton's own functions, since every row notes Triton's version.
+    """
+    parts, seen, pending = set[str](), set[Callable[..., Any]](), [function]
+    while pending:
+        jitted = pending.pop()
+        current = jitted.fn
+        if current in seen or _package(current) == "triton":
+            continue
+        seen.add(current)
+        source = _bare(source_of(jitted))
+        parts.add(source)
+        own = dict.fromkeys(current.__code__.co_varnames)
+        scope = current.__globals__ | inspect.getclosurevars(current).nonlocals | own
+        for node in ast.walk(ast.parse(source)):
+            value = _resolved(node, scope)
+            value = value.value if (constant := isinstance(value, tl.constexpr)) else value
+            if isinstance(value, _JITTED):
+                pending.append(value)
+            elif constant:
+                parts.add(f"{ast.unparse(node)} = {value}")
+    return _digest([*sorted(parts), *map(str, more)])
+
+
+def source_of(jitted: Any) -> str:
+    """From its `def` on, as it was when it was decorated. The interpreter's functions do not keep theirs."""
+    return str(jitted.src if isinstance(jitted, JITCallable) else JITCallable(jitted.fn).src)
+
+
+def _resolved(node: ast.AST, scope: Mapping[str, Any]) -> Any:
+    """What a name, or a module's attribute, stands for. None for any other node."""
+    if isinstance(node, ast.Attribute) and inspect.ismodule(module := _resolved(node.value, scope)):
+        return vars(module).get(node.attr)
+    return scope.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]

@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 from autotune_kernels.call import KernelCall
 from autotune_kernels.fingerprint import fingerprint
 from autotune_kernels.gpu import Gpu
+from autotune_kernels.sizes import Rung
 
 if TYPE_CHECKING:
     from torch import Tensor, device
+
+    Outputs = Tensor | tuple[Tensor, ...]
 
 
 class Problem(Protocol):
@@ -37,8 +40,11 @@ class Problem(Protocol):
     def footprint(self) -> int:
         """Bytes of device memory that tuning needs."""
 
+    def rung(self, dimension: str) -> Rung:
+        """The values that one of the `ladder` sizes takes within the bucket."""
+
     def resized(self, dimension: str, size: int) -> Self:
-        """The same problem with one of the `ladder` sizes changed."""
+        """The same problem with one of the `ladder` sizes changed: to `size`, or as far towards it as it can be."""
 
 
 class Config(Protocol):
@@ -48,7 +54,7 @@ class Config(Protocol):
     def family(self) -> str: ...
 
     @property
-    def knobs(self) -> dict[str, int]: ...
+    def knobs(self) -> dict[str, Any]: ...
 
 
 P = TypeVar("P", bound=Problem)
@@ -78,24 +84,34 @@ class Harness(Protocol):
     def tolerance(self) -> float:
         """An output element may be off by this share of its own magnitude plus the output's RMS."""
 
-    def inputs(self) -> tuple[Tensor, ...]:
-        """Fresh random inputs."""
+    @property
+    def competes(self) -> bool:
+        """Whether PyTorch has such an op. If not, the baseline is any steady way to the result, and sets the pace."""
 
-    def output(self) -> Tensor:
-        """An uninitialised output."""
+    def inputs(self) -> tuple[Any, ...]:
+        """Fresh random inputs: tensors, and perhaps numbers."""
 
-    def reference(self, *inputs: Tensor) -> Tensor:
-        """The right output, in a higher precision."""
+    def output(self) -> Outputs:
+        """Uninitialised."""
 
-    def baseline(self, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
+    def reference(self, *inputs: Any) -> Outputs:
+        """The right output, in a higher precision if it is a floating one."""
+
+    def baseline(self, *inputs: Any, out: Any = None) -> Outputs:
         """What PyTorch would run."""
 
 
-class Op(ABC, Generic[P, C]):
-    """Something tunable. A kernel takes the op's inputs, then its output."""
+class Subject(ABC, Generic[P, C]):
+    """What has trials and winners: all that a search and the database need to know."""
 
     name: str
-    families: Mapping[str, Family[P, C]]
+    built_in = True
+    """Otherwise it is a user's, which the commands never see, and PyTorch has no such op."""
+
+    @property
+    @abstractmethod
+    def fingerprints(self) -> Mapping[str, str]:
+        """By family."""
 
     @abstractmethod
     def problem(self, fields: Mapping[str, Any]) -> P:
@@ -106,23 +122,36 @@ class Op(ABC, Generic[P, C]):
         """Read a stored config. Raises ValueError if it is none."""
 
     @abstractmethod
+    def fits(self, problem: P, config: C, gpu: Gpu) -> bool: ...
+
+    def cost(self, problem: P, config: C, gpu: Gpu) -> float:
+        """Estimated microseconds. Without a model of its own, an op's configs all look alike at first."""
+        return 1.0
+
+    def features(self, problem: P, config: C, gpu: Gpu) -> list[float]:
+        """Numbers that predict speed across problems and GPUs. Without any, a search learns from its own trials."""
+        return []
+
+
+class Op(Subject[P, C]):
+    """A subject that can be tuned from a problem alone. A kernel takes the op's inputs, then its outputs."""
+
+    families: Mapping[str, Family[P, C]]
+
+    @functools.cached_property
+    def fingerprints(self) -> Mapping[str, str]:
+        return {name: family.fingerprint for name, family in self.families.items()}
+
+    @abstractmethod
     def harness(self, problem: P, device: device) -> Harness: ...
 
     def uncovered(self, problem: P, gpu: Gpu) -> str | None:
         """Why no family can run this problem here, if none can."""
         return None
 
-    def cost(self, problem: P, config: C, gpu: Gpu) -> float:
-        """Estimated microseconds. Without a model of its own, an op's configs all look alike at first."""
-        return 1.0
-
     def least_cost(self, problem: P, gpu: Gpu) -> float:
         """Roughly the best config's microseconds. Asked of every bucket up front, so worth a quicker answer."""
         return min((self.cost(problem, config, gpu) for config in self.space(problem, gpu)), default=0.0)
-
-    def features(self, problem: P, config: C, gpu: Gpu) -> list[float]:
-        """Numbers that predict speed across problems and GPUs. Without any, a search learns from its own trials."""
-        return []
 
     def space(self, problem: P, gpu: Gpu) -> list[C]:
         return [config for family in self.families.values() for config in family.space(problem, gpu)]
@@ -138,4 +167,5 @@ class Op(ABC, Generic[P, C]):
         return self.families[config.family].call(problem, config, gpu)
 
 
+AnySubject = Subject[Any, Any]
 AnyOp = Op[Any, Any]

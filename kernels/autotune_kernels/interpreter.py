@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 
@@ -20,10 +21,18 @@ def interpreted_launch(call: KernelCall, device: torch.device) -> Callable[..., 
         # The interpreter copies every argument back onto itself, which autograd must not take for a change.
         values = tuple(each.data if isinstance(each, torch.Tensor) else each for each in values)
         values += scratch.allocate(call.scratch, device) if call.scratch else ()
-        with _lock, _mended_loops() if triton.__version__.startswith("3.6.") else contextlib.nullcontext():
+        with interpreting():
             call.kernel[(call.programs,)](*filled(call.arguments, values), **call.constants)
 
     return launch
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Around any launch. NumPy would warn of overflows and NaNs, even in lanes that are masked off."""
+    mended = _mended_loops() if triton.__version__.startswith("3.6.") else contextlib.nullcontext()
+    with _lock, mended, np.errstate(all="ignore"):
+        yield
 
 
 @contextlib.contextmanager

@@ -6,15 +6,16 @@ goes straight to the compiled kernel's launcher. The caller vouches that its ten
 
 import copy
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 
 from autotune_kernels import scratch
-from autotune_kernels.arguments import Factor, leaves
-from autotune_kernels.call import KernelCall
+from autotune_kernels.arguments import Factor, Late, Scalar, leaves
+from autotune_kernels.call import SCRATCH, KernelCall
 from autotune_kernels.devices import INTERPRETING
 from autotune_kernels.interpreter import interpreted_launch
 from autotune_kernels.parameters import Parameters, parameters_at
@@ -61,20 +62,26 @@ def compiled_launch(call: KernelCall, device: int, current_stream: Callable[[int
     run, function = loaded.run, loaded.function  # In this order: the first loads the binary.
     warps, _, shared = loaded.packed_metadata
     programs, metadata, size = call.programs // call.cluster, (warps, call.cluster, shared), call.scratch
-    address = _address if any(isinstance(each, Factor) for each in leaves(call.arguments)) else torch.Tensor.data_ptr
+    read = _reader(call)
 
     def launch(*values: Any) -> None:
         stream = current_stream(device)
         if size is not None:
             values += scratch.workspace_for(size, device, stream).tensors
-        own = parameters_at(parameters, *map(address, values))
+        own = parameters_at(parameters, *read(values))
         run(programs, 1, 1, stream, function, metadata, None, None, None, *own)  # No hooks, and no metadata for them.
 
     return launch
 
 
-def _address(value: torch.Tensor | float) -> float:
-    return value.data_ptr() if isinstance(value, torch.Tensor) else value
+def _reader(call: KernelCall) -> Callable[[tuple[Any, ...]], Iterable[float]]:
+    """From a launch's values to what `parameters_at` takes."""
+    late = [each for each in leaves(call.arguments) if isinstance(each, Late)]
+    numbers = {each.slot: each.wrap for each in late if isinstance(each, Factor | Scalar)}
+    if not numbers:
+        return functools.partial(map, torch.Tensor.data_ptr)
+    slots = range(1 + max(each.slot for each in late) + len(SCRATCH))
+    return functools.partial(map, operator.call, [numbers.get(slot, torch.Tensor.data_ptr) for slot in slots])
 
 
 @functools.cache

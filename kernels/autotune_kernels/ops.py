@@ -2,5 +2,7 @@
 
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.interfaces import AnyOp
+from autotune_kernels.pointwise.op import POINTWISE
+from autotune_kernels.reduce.op import REDUCE
 
-OPS: dict[str, AnyOp] = {GEMM.name: GEMM}
+OPS: dict[str, AnyOp] = {GEMM.name: GEMM, **POINTWISE, REDUCE.name: REDUCE}

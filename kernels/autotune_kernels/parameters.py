@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from triton.backends.nvidia.driver import make_tensordesc_arg
 
-from autotune_kernels.arguments import Address, Descriptor, Factor, Pointer, leaves
+from autotune_kernels.arguments import Address, Count, Descriptor, Factor, Pointer, Scalar, leaves
 
 # Later Tritons pass a third argument, which the NVIDIA backend ignores.
 _UNUSED = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
@@ -36,15 +36,15 @@ class Parameters:
                 self.types += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
                 self.known += [None, *argument.shape, *argument.strides]
             elif declared != "constexpr":
-                if isinstance(argument, Pointer | Factor):
-                    self.late.append((len(self.known), argument.slot, int if isinstance(argument, Pointer) else float))
+                if isinstance(argument, Pointer | Factor | Scalar):
+                    self.late.append((len(self.known), argument.slot, float if isinstance(argument, Factor) else int))
                 self.types.append(declared)
-                self.known.append(argument)
+                self.known.append(argument.value if isinstance(argument, Count) else argument)
 
 
 @functools.lru_cache(maxsize=8192)
 def parameters_at(parameters: Parameters, *slots: float) -> tuple[Any, ...]:
-    """`slots` has each tensor's address, and each factor itself."""
+    """`slots` has each tensor's address, and each number as the kernel takes it."""
     values = parameters.known.copy()
     for position, slot, encode in parameters.late:
         values[position] = encode(slots[slot])

@@ -90,7 +90,7 @@ def test_bad_input_exits_2_with_one_message_and_makes_no_file(autotune, db, args
 def test_the_interpreter_skips_bf16_with_a_note(autotune):
     result = autotune("sweep", "--shape", "16x16x16", "--dtype", "bf16")
     assert result.code == 0
-    assert "skipped 16x16x16 bf16 NN: Triton's interpreter computes bf16 wrongly" in result.err
+    assert "skipped gemm 16x16x16 bf16 NN: Triton's interpreter computes bf16 wrongly" in result.err
 
 
 @pytest.mark.parametrize("name", KNOWN_GPUS)

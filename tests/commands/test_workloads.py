@@ -8,6 +8,7 @@ from autotune.workloads.presets import default_workload
 from autotune.workloads.request import gather
 from autotune.workloads.task import bucketed
 from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.ops import OPS
 from support import problem
 
 CLEAN = "m,n,k,batch,dtype,count\n16,4096,1024,1,bf16,3\n128,64,64,2,fp16,1\n"
@@ -116,7 +117,7 @@ def test_a_bucket_is_tuned_at_its_most_called_size_and_has_all_of_its_calls(read
 
 
 def test_the_default_workload_has_the_vocabularies_and_a_newcomer_s_first_matmul():
-    buckets = {task.problem.bucket for task in bucketed(default_workload())}
+    buckets = {task.problem.bucket for task in bucketed(default_workload()) if task.op.name == "gemm"}
     assert len(buckets) == 150
     expected = [problem(1, 128256, 4096, "bf16", "NT"), problem(4096, 50257, 768, "bf16", "NT")]
     assert {
@@ -129,3 +130,7 @@ def test_budgets():
     for text in ("", "0", "-1m", "soon", "10ms"):
         with pytest.raises(UsageError, match="a budget is a duration"):
             values.seconds(text)
+
+
+def test_the_default_workload_has_every_op():
+    assert {task.op.name for task in default_workload()} == OPS.keys()

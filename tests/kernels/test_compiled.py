@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.tuning.process import Process, ProcessError
+from autotune.workloads.streaming import pointwise, reduction
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import Epilogue
@@ -35,13 +36,13 @@ def compiled():
 
 
 @pytest.fixture(scope="module")
-def launches(tmp_path_factory):
+def with_fake_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     source = ROOT / "tests/support/fake_libcuda.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source], check=True)
     paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
     with contextlib.closing(Process(NO_GPU | paths)) as process:
-        yield calling(process, compiling.launches)
+        yield process
 
 
 @pytest.mark.parametrize("gpu", [A100, H100], ids=lambda gpu: gpu.name)
@@ -152,11 +153,47 @@ def test_each_family_s_favourite_compiles_within_the_card_s_limits(compiled, nam
 @pytest.mark.parametrize(
     "config", [POINTER, replace(POINTER, split_k=3), TMA, HOPPER], ids=["pointer", "split", "tma", "hopper"]
 )
-def test_a_bound_launch_sends_the_driver_what_triton_would(launches, config):
+def test_a_bound_launch_sends_the_driver_what_triton_would(with_fake_driver, config):
     of = problem(200, 136, 512, layout="NT", batch=2, epilogue=Epilogue(bias=True, residual=True))
     of = replace(of, given=replace(of.particulars, weighted=config.split_k > 1))
-    first, second, again = launches(of, config, H100)
+    first, second, again = calling(with_fake_driver, compiling.launches)(of, config, H100)
     assert first[0] != second[0]
     assert first == again
     for theirs, ours in (first, second):
         assert ours == theirs
+
+
+def test_a_tunables_warm_launch_sends_the_driver_what_triton_would(with_fake_driver):
+    assert calling(with_fake_driver, compiling.tunable_launches)(H100) == ([True] * 4, 4)
+
+
+def favourites(task, gpu):
+    """Of each family that has any."""
+    return {each.family: each for each in reversed(task.op.favourites(task.problem, gpu))}.values()
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        *(pointwise("mul", f"dense {y}", 1001, 4104, "bf16") for y in ("row", "sliced", "scalar")),
+        pointwise("mul", "dense transposed", 1000, 4104, "bf16"),
+        *(reduction("sum", dim, 1000, 4104, "bf16") for dim in (0, 1, None)),
+    ],
+    ids=str,
+)
+def test_streaming_kernels_load_whole_vectors_and_do_not_spill(compiled, task):
+    for config in favourites(task, H100):
+        sass = compiled(task.problem, config, H100, task.op).sass
+        assert "LDG.E.128" in sass
+        assert "STACK:0" in sass
+        if not (config.family == "flat" and task.problem.transposes):
+            assert sass.count("LDG.E.U16") <= 1, config  # The one is for what is left after the last vector.
+
+
+@pytest.mark.parametrize("name", ["a100", "h100", "b200"])
+def test_clamp_and_max_keep_nan(compiled, name):
+    for task in (pointwise("clamp", "dense row scalar", 512, 512, "fp32"), reduction("max", 1, 512, 512, "fp32")):
+        for config in favourites(task, KNOWN_GPUS[name]):
+            ptx = compiled(task.problem, config, KNOWN_GPUS[name], task.op).ptx
+            assert "max.NaN.f32" in ptx
+            assert not re.search(r"(max|min)\.f32", ptx)

@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune_kernels.fingerprint import fingerprint
-from autotune_kernels.gemm.config import cdiv
 from autotune_kernels.gemm.hopper.family import HOPPER
 from autotune_kernels.gemm.hopper.split_k import Schedule, locate
 from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import Epilogue
 from autotune_kernels.gemm.repack import repacked
 from autotune_kernels.gpu import KNOWN_GPUS
 from autotune_kernels.launch import bind
+from autotune_kernels.sizes import cdiv
 from support import DEVICE, GPU, assert_solves, hopper, problem, run
 
 H100 = KNOWN_GPUS["h100"]
@@ -38,6 +39,13 @@ def spelled(config):
 @pytest.mark.parametrize(("sizes", "layout", "split"), [((2120, 2264, 600), "NT", 1), ((2101, 2599, 777), "TN", 3)])
 def test_several_ragged_waves(config, sizes, layout, split):
     assert_solves(problem(*sizes, layout=layout), replace(config, split_k=split))
+
+
+@pytest.mark.parametrize("layout", ["NN", "TN", "TT"])
+def test_operands_that_wgmma_cannot_transpose_and_an_unaligned_fp32_output(layout):
+    scaled = problem(200, 137, 528, "fp8e4m3", layout, epilogue=Epilogue(scales="row", out_dtype="fp32"))
+    assert_solves(scaled, hopper(64, 64, 128, 4, 4, in_flight=1))
+    assert_solves(problem(200, 137, 528, "fp32", layout, precision="tf32"), hopper(128, 128, 32, 8, 4))
 
 
 @pytest.mark.parametrize("sizes", [(200, 264, 8192), (1700, 1700, 2048)], ids=["one wave", "the last of two"])

@@ -15,7 +15,7 @@ from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.operands import pose
 from autotune_kernels.gemm.problem import LAYOUTS
 from autotune_kernels.gpu import KNOWN_GPUS, slug
-from autotune_kernels.ladder import rung_of
+from autotune_kernels.sizes import rung_of
 from support import problem
 
 
@@ -72,7 +72,7 @@ def test_a_linear_layer_s_batch_counts_as_tokens():
 def test_every_card_has_configs_for_every_kind_of_problem(name):
     gpu = KNOWN_GPUS[name]
     awkward = [problem(*sizes, dtype) for sizes in itertools.product((1, 9000), repeat=3) for dtype in ("fp16", "fp32")]
-    for each in awkward + [task.problem for task in default_workload()[::12]]:
+    for each in awkward + [task.problem for task in default_workload()[::12] if task.op is GEMM]:
         configs = GEMM.space(each, gpu)
         assert len(set(configs)) == len(configs) > 0
         assert gpu.capability >= 90 or {config.family for config in configs} == {"pointer"}

@@ -20,7 +20,6 @@ from autotune_kernels.dtypes import TORCH_NAMES
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import GemmProblem
-from autotune_kernels.ladder import rung_of
 from autotune_kernels.launch import bind
 from tuning_db import GpuRecord, Store, Winner
 
@@ -95,17 +94,17 @@ def assert_solves(of, config):
     assert_near(run(of, config, *inputs), harness.reference(*inputs), kind)
 
 
-def winner(of=None, config=SMALL, gpu=GPU, **changes):
+def winner(of=None, config=SMALL, gpu=GPU, tuned=GEMM, **changes):
     """A made-up row that says the config is twice as fast as PyTorch throughout its bucket."""
     of = of or problem()
     row = {
         "gpu": GpuRecord(*astuple(gpu)),
-        "op": "gemm",
+        "op": tuned.name,
         "bucket": of.bucket,
         "problem": of.fields,
         "family": config.family,
         "config": config.knobs,
-        "fingerprint": GEMM.families[config.family].fingerprint,
+        "fingerprint": tuned.fingerprints[config.family],
         "triton": TRITON,
         "sweep_id": None,
         "time_us": 10.0,
@@ -116,7 +115,7 @@ def winner(of=None, config=SMALL, gpu=GPU, **changes):
         "torch_host_us": 12.0,
         "torch": "2.11.0",
         "noisy": False,
-        "serves": {name: list(rung_of(size)) for name, size in of.ladder.items()},
+        "serves": {name: list(of.rung(name)) for name in of.ladder},
         "finalists": [],
     }
     return Winner(**row | changes)

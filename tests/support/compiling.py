@@ -1,6 +1,7 @@
 """Runs in a process of its own, since one that interprets cannot compile."""
 
 import ctypes
+import functools
 import os
 import subprocess
 import sys
@@ -11,15 +12,17 @@ from types import SimpleNamespace
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from autotune.tunables.launcher import Launcher
 from autotune_kernels import launch, scratch
 from autotune_kernels.arguments import filled
 from autotune_kernels.gemm.op import GEMM
 
 
-def compiled(problem, config, gpu):
-    kernel = GEMM.call(problem, config, gpu).compile_for(gpu)
+def compiled(problem, config, gpu, op=GEMM):
+    kernel = op.call(problem, config, gpu).compile_for(gpu)
     with tempfile.NamedTemporaryFile() as cubin:
         Path(cubin.name).write_bytes(kernel.asm["cubin"])
         dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin.name]
@@ -27,8 +30,8 @@ def compiled(problem, config, gpu):
     return SimpleNamespace(ptx=kernel.asm["ptx"], sass=sass, shared=kernel.metadata.shared, hash=kernel.hash)
 
 
-def launches(problem, config, gpu):
-    """What the fake driver is sent by Triton's own launch and by a bound one, for two sets of tensors."""
+@functools.cache
+def fake_driver(gpu):
     from triton.backends.nvidia.driver import CudaDriver
 
     sys.setdlopenflags(os.RTLD_LAZY)  # The fake defines only the functions that get called.
@@ -37,7 +40,12 @@ def launches(problem, config, gpu):
     driver.get_current_target = lambda: GPUTarget("cuda", gpu.capability, 32)
     triton.runtime.driver.set_active(driver)
     library.last_launch.restype = ctypes.c_char_p
+    return library
 
+
+def launches(problem, config, gpu):
+    """What the fake driver is sent by Triton's own launch and by a bound one, for two sets of tensors."""
+    library = fake_driver(gpu)
     call, harness = GEMM.call(problem, config, gpu), GEMM.harness(replace(problem, given=None), torch.device("cpu"))
     workspace = scratch.allocate(call.scratch, torch.device("cpu")) if call.scratch else ()
     scratch.workspace_for = lambda *_: SimpleNamespace(tensors=workspace)
@@ -58,6 +66,31 @@ def launches(problem, config, gpu):
         bound(*tensors)
         seen.append((theirs, library.last_launch()))
     return seen
+
+
+def tunable_launches(gpu):
+    """What the fake driver is sent for a user's kernel, by Triton and by our warm launch, for unlike arguments."""
+    library, seen, memory = fake_driver(gpu), [], torch.zeros(100)
+    kernel = triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})(scale)
+    ours = Launcher(kernel, triton.Config({"BLOCK": 32}, num_warps=2), torch.device("cuda", 0))
+
+    def grid(meta):
+        return triton.cdiv(meta["n"], meta["BLOCK"]), 2
+
+    for x, n, factor in ((memory, 64, 0.5), (memory, 1, 2.0), (memory[1:], 65, 3), (memory.half(), 2**31, 1.0)):
+        library.expect(b"")
+        library.expect(bytes(_parameter_sizes(ours(grid, (x, n), {"factor": factor}).asm["ptx"])))
+        kernel[grid](x, n, factor, BLOCK=32, num_warps=2)
+        theirs = library.last_launch()
+        ours(grid, (x, n), {"factor": factor})
+        seen.append(theirs == library.last_launch() != b"")
+    return seen, len(ours._binaries)
+
+
+@triton.jit
+def scale(x_ptr, n, factor, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x_ptr + offsets, tl.load(x_ptr + offsets, offsets < n) * factor, offsets < n)
 
 
 def _parameter_sizes(ptx):

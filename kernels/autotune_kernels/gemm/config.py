@@ -1,23 +1,21 @@
 """The knobs of the GEMM families, and the rules that prune all of their spaces."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
-
-Choices = Mapping[str, Sequence[int]]
-"""The values that a family allows each knob. One that it does not name is 1."""
+from autotune_kernels.knobs import Choices, Knobs
+from autotune_kernels.sizes import cdiv
 
 DEFAULT_GROUP = 8
 INTERPRETER_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class GemmConfig:
-    family: str
+class GemmConfig(Knobs):
     block_m: int
     block_n: int
     block_k: int
@@ -33,10 +31,6 @@ class GemmConfig:
     """Steps that a warp group has started and not seen end, where the kernel decides that and not Triton."""
     pitch: int = 1
     """An operand whose rows do not start on this many bytes is first copied into one whose rows do."""
-
-    @property
-    def knobs(self) -> dict[str, int]:
-        return {name: value for name, value in vars(self).items() if name != "family"}
 
     def tiles(self, problem: GemmProblem) -> int:
         return problem.batch * cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n)
@@ -62,10 +56,6 @@ class GemmConfig:
         return self.area(problem) // (32 * self.warps)
 
 
-def cdiv(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 def tile_constants(problem: GemmProblem, config: GemmConfig) -> dict[str, int | str]:
     blocks = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k}
     return {**blocks, "LAYOUT_A": problem.layout[0], "LAYOUT_B": problem.layout[1]}
@@ -74,7 +64,7 @@ def tile_constants(problem: GemmProblem, config: GemmConfig) -> dict[str, int | 
 def is_legal(problem: GemmProblem, config: GemmConfig, gpu: Gpu, choices: Choices) -> bool:
     """The limits that hold in every family."""
     return (
-        all(value in choices.get(knob, (1,)) for knob, value in config.knobs.items())
+        config.is_among(choices)
         and config.pipeline_bytes(problem) <= gpu.shared_bytes
         # A thread has 255 registers, and needs some for addresses and operands.
         and config.accumulators(problem) <= 192

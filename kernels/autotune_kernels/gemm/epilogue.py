@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from autotune_kernels.activations import gelu, relu, times_sigmoid
 from autotune_kernels.arguments import Factor, Pointer
 from autotune_kernels.gemm.problem import GemmProblem
-from autotune_kernels.gemm.tiles import multiple_of
+from autotune_kernels.intrinsics import multiple_of
 
 
 class Fused(NamedTuple):
@@ -81,24 +82,3 @@ def activate(x, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "silu":
         x = times_sigmoid(x, x)
     return x
-
-
-@triton.jit
-def relu(x):
-    return tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-
-
-@triton.jit
-def times_sigmoid(x, y):
-    return x / (1 + tl.exp2(-1.4426950409 * y))
-
-
-@triton.jit
-def gelu(x):
-    """relu(x) - |x| Q(|x|), where Q is the normal distribution's tail: within 3e-7, at under half the cost of `erf`.
-
-    The polynomial is a minimax fit of log2(Q) up to 6, beyond which the term is below 1e-8.
-    """
-    t = tl.minimum(tl.abs(x), 6.0)
-    high = ((3.1332387e-5 * t - 7.4789888e-4) * t + 7.9884119e-3) * t - 5.3230349e-2
-    return relu(x) - t * tl.exp2(((high * t - 0.45893818) * t - 1.1511375) * t - 1)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from autotune_kernels.dtypes import VECTOR_BYTES
-from autotune_kernels.gemm.operands import DTYPE_NAMES, Product, merged_stride
+from autotune_kernels.gemm.operands import Product, merged_stride
 from autotune_kernels.gemm.problem import Strides
+from autotune_kernels.tensors import DTYPE_NAMES
 
 
 def with_gate(product: Product, feed: int) -> Product:

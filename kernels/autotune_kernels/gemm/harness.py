@@ -3,19 +3,21 @@
 import torch
 from torch import Tensor
 
-from autotune_kernels.dtypes import FP8, TORCH_NAMES
+from autotune_kernels.dtypes import FP8, ROUNDING
 from autotune_kernels.gemm import eager
 from autotune_kernels.gemm.problem import GemmProblem, Strides
+from autotune_kernels.tensors import TORCH_DTYPES
+from autotune_kernels.walk import span
 
-# Twice the output's rounding step for the half types. TF32 truncates each input to 10 bits.
-ROUNDING = {"fp16": 2**-10, "bf16": 2**-7, "tf32": 2**-7}
-FP32_ROUNDING = 2**-18
+TF32_ROUNDING = 2**-7
+"""TF32 truncates each input to 10 bits."""
 FP8_SUMS = 2**-8
 """Hopper sums fp8 products in about 14 bits, 128 at a time."""
 
 
 def tolerance(problem: GemmProblem) -> float:
-    rounding = ROUNDING.get(problem.precision or problem.out_dtype, FP32_ROUNDING) + FP8_SUMS * (problem.dtype == FP8)
+    rounding = TF32_ROUNDING if problem.precision == "tf32" else ROUNDING[problem.out_dtype]
+    rounding += FP8_SUMS * (problem.dtype == FP8)
     # Tensor cores truncate as they accumulate, so that error grows with K itself and not with its root.
     drift = 0 if problem.precision == "precise" else min(problem.k * 2**-26, 2**-4)
     # An activation shrinks the RMS but not the sums' errors, and a gate multiplies each sum's error by the other sum.
@@ -25,10 +27,12 @@ def tolerance(problem: GemmProblem) -> float:
 class GemmHarness:
     """For a process of its own: it sets torch's TF32 switch and draws from torch's generator."""
 
+    competes = True
+
     def __init__(self, problem: GemmProblem, device: torch.device) -> None:
         self.problem, self.device, self._names = problem, device, problem.slots[:-1]
-        self.dtype: torch.dtype = getattr(torch, TORCH_NAMES[problem.dtype])
-        self.out_dtype: torch.dtype = getattr(torch, TORCH_NAMES[problem.out_dtype])
+        self.dtype = TORCH_DTYPES[problem.dtype]
+        self.out_dtype = TORCH_DTYPES[problem.out_dtype]
         self.tolerance = tolerance(problem)
         torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.precision == "tf32" else "ieee"
 
@@ -72,7 +76,6 @@ class GemmHarness:
 
     def _operand(self, shape: tuple[int, ...], strides: Strides, deviation: float) -> Tensor:
         steps = strides[-len(shape) :]
-        span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
         # Torch draws no fp8.
-        storage = torch.empty(span, dtype=self.out_dtype, device=self.device).normal_(std=deviation).to(self.dtype)
-        return storage.as_strided(shape, steps)
+        storage = torch.empty(span(shape, steps), dtype=self.out_dtype, device=self.device).normal_(std=deviation)
+        return storage.to(self.dtype).as_strided(shape, steps)

@@ -8,13 +8,14 @@ import math
 from dataclasses import dataclass
 
 from autotune_kernels.dtypes import VECTOR_BYTES
-from autotune_kernels.gemm.config import INTERPRETER_BLOCK, GemmConfig, cdiv
+from autotune_kernels.gemm.config import INTERPRETER_BLOCK, GemmConfig
 from autotune_kernels.gemm.hopper import cost as hopper
 from autotune_kernels.gemm.pointer import narrow_loads
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.repack import LINE_BYTES, straddles
 from autotune_kernels.gemm.roofline import flops_per_cycle, memory_cycles, multiply_cycles
 from autotune_kernels.gpu import Gpu
+from autotune_kernels.sizes import cdiv
 
 LAUNCH = 4100
 LOAD_LATENCY = 1170

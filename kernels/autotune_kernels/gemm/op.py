@@ -10,7 +10,7 @@ from autotune_kernels.gemm import model
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.hopper.family import HOPPER
 from autotune_kernels.gemm.pointer import POINTER
-from autotune_kernels.gemm.problem import GemmProblem, are_counts
+from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.tma import TMA
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Harness, Op
@@ -30,13 +30,7 @@ class Gemm(Op[GemmProblem, GemmConfig]):
         return GemmProblem.of_fields(fields)
 
     def config(self, family: str, knobs: Mapping[str, Any]) -> GemmConfig:
-        try:
-            config = GemmConfig(family, **knobs)
-        except TypeError as error:
-            raise ValueError(f"not a GEMM config: {knobs}") from error
-        if not are_counts(*config.knobs.values()):
-            raise ValueError(f"not a GEMM config: {knobs}")
-        return config
+        return GemmConfig.read(family, knobs)
 
     def harness(self, problem: GemmProblem, device: torch.device) -> Harness:
         from autotune_kernels.gemm.harness import GemmHarness  # Imports torch.

@@ -5,17 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from autotune_kernels.dtypes import FP8, TORCH_NAMES, VECTOR_BYTES, vector_width
-from autotune_kernels.gemm.problem import GemmProblem, Placement, Strides, bucket_stem
-
-DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_NAMES.items()}
-
-
-class NotAProductError(Exception):
-    """These arguments are PyTorch's to compute, or to refuse."""
+from autotune_kernels.dtypes import FP8, vector_width
+from autotune_kernels.gemm.problem import DTYPES, GemmProblem, Placement, Strides, bucket_stem
+from autotune_kernels.tensors import DTYPE_NAMES, NoKernelError, is_aligned
 
 
 @dataclass(frozen=True)
@@ -32,15 +26,15 @@ class Product:
 
 
 def pose(a: Tensor, b: Tensor, precision: str | None = None, *, fp8: bool = False) -> Product:
-    if a.dtype != b.dtype or a.dtype not in DTYPE_NAMES or (DTYPE_NAMES[a.dtype] == FP8) != fp8:
-        raise NotAProductError(f"there is no kernel for {a.dtype} with {b.dtype}")
+    if a.dtype != b.dtype or DTYPE_NAMES.get(a.dtype) not in DTYPES or (DTYPE_NAMES[a.dtype] == FP8) != fp8:
+        raise NoKernelError(f"there is no kernel for {a.dtype} with {b.dtype}")
     if 0 in (a.dim(), b.dim(), a.numel(), b.numel()):
-        raise NotAProductError("an operand is empty or has no dimensions")
+        raise NoKernelError("an operand is empty or has no dimensions")
     # A vector is one row on the left and one column on the right.
     (*a_batch, m, k), a_strides = (a.shape, a.stride()) if a.dim() > 1 else ((1, *a.shape), (0, *a.stride()))
     (*b_batch, depth, n), b_strides = (b.shape, b.stride()) if b.dim() > 1 else ((*b.shape, 1), (*b.stride(), 0))
     if k != depth or any(1 != x != y != 1 for x, y in zip(reversed(a_batch), reversed(b_batch), strict=False)):
-        raise NotAProductError("the shapes do not match")
+        raise NoKernelError("the shapes do not match")
     rank = max(len(a_batch), len(b_batch))
     a_batch, b_batch = ([1] * (rank - len(each)) + each for each in (a_batch, b_batch))
     batch_shape = tuple(map(max, a_batch, b_batch))
@@ -54,7 +48,7 @@ def pose(a: Tensor, b: Tensor, precision: str | None = None, *, fp8: bool = Fals
         between = merged_stride(batch_shape, [step * (size > 1) for size, step in zip(sizes, outer, strict=True)])
         if between is None:
             return Strides(rows * cols, cols, 1), vector_width(dtype), (*batch_shape, rows, cols)
-        return Strides(between, row, col), 1 if tensor.data_ptr() % VECTOR_BYTES else vector_width(dtype), None
+        return Strides(between, row, col), vector_width(dtype) if is_aligned(tensor) else 1, None
 
     left, left_width, left_copy = laid_out(a, a_batch, a_strides, m, k)
     right, right_width, right_copy = laid_out(b, b_batch, b_strides, k, n)

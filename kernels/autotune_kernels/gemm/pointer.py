@@ -7,12 +7,14 @@ import triton.language as tl
 
 from autotune_kernels.arguments import Pointer
 from autotune_kernels.call import SCRATCH, KernelCall, Scratch
-from autotune_kernels.gemm.config import Choices, GemmConfig, is_legal, tile_constants, tilings
+from autotune_kernels.gemm.config import GemmConfig, is_legal, tile_constants, tilings
 from autotune_kernels.gemm.epilogue import finish, fused
 from autotune_kernels.gemm.problem import GemmProblem
-from autotune_kernels.gemm.tiles import await_inputs, multiply, store_tile, tile_mask, tile_origin, tile_pointers
+from autotune_kernels.gemm.tiles import multiply, store_tile, tile_mask, tile_origin, tile_pointers
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Family
+from autotune_kernels.intrinsics import await_inputs
+from autotune_kernels.knobs import Choices
 
 
 @triton.jit

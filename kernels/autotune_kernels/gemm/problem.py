@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 from autotune_kernels.dtypes import FP8, ITEMSIZE, vector_width
-from autotune_kernels.ladder import rung_of
+from autotune_kernels.sizes import Rung, are_counts, rung_of
 
+DTYPES = ("fp16", "bf16", "fp32", FP8)
 LAYOUTS = ("NN", "NT", "TN", "TT")
 PRECISIONS = ("ieee", "tf32", "tf32x3", "precise")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
@@ -242,6 +243,9 @@ class GemmProblem:
         operands, width = (self.m + self.n * self.products) * self.k, max(2, self.itemsize)
         return self.batch * width * (4 * operands + (8 + 4 * self.epilogue.residual) * self.m * self.n)
 
+    def rung(self, dimension: str) -> Rung:
+        return rung_of(self.ladder[dimension])
+
     def resized(self, dimension: str, size: int) -> Self:
         change: dict[str, Any] = {dimension: size, "given": None}
         if dimension == "m" and self.layout[0] == "T":  # The one case where a ladder size is a contiguous extent.
@@ -261,7 +265,7 @@ class GemmProblem:
         fused, fp8 = self.epilogue, self.dtype == FP8
         return (
             are_counts(self.m, self.n, self.k, self.batch, self.align_a, self.align_b)
-            and self.dtype in ITEMSIZE
+            and self.dtype in DTYPES
             and self.given is None
             and len(self.layout) == 2
             and set(self.layout) <= set("NTS")
@@ -269,12 +273,8 @@ class GemmProblem:
             and {self.invariant, fused.bias, fused.gated, fused.residual, fused.in_place} <= {False, True}
             and fused.activation in (None, *ACTIVATIONS)
             and fused.scales in (SCALES if fp8 else (None,))
-            and fused.out_dtype in (ITEMSIZE.keys() - {FP8} if fp8 else (None,))
+            and fused.out_dtype in (set(DTYPES) - {FP8} if fp8 else (None,))
         )
-
-
-def are_counts(*values: object) -> bool:
-    return all(type(value) is int and 0 < value <= 2**31 for value in values)
 
 
 def bucket_stem(m: int, n: int, k: int, tokens: str) -> str:

@@ -2,7 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from autotune_kernels.intrinsics import multiple_of
 
 
 @triton.jit
@@ -14,20 +15,6 @@ def tile_origin(tile, M, N, group_m, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexp
     within_band = within_batch - first_row * cols
     height = tl.minimum(rows - first_row, group_m)
     return batch, (first_row + within_band % height) * BLOCK_M, within_band // height * BLOCK_N
-
-
-@triton.jit
-def await_inputs(PDL: tl.constexpr):
-    """Wait for the kernel before this one, then let the next one start up. Touch no memory before this."""
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def multiple_of(value, UNIT: tl.constexpr):
-    """Tell the compiler what the host has checked. `tl.multiple_of` is lost on a kernel's own arguments."""
-    return value // UNIT * UNIT
 
 
 @triton.jit

@@ -7,13 +7,15 @@ import triton.language as tl
 
 from autotune_kernels.call import KernelCall
 from autotune_kernels.dtypes import ITEMSIZE, vector_width
-from autotune_kernels.gemm.config import Choices, GemmConfig, is_legal, tile_constants, tilings
+from autotune_kernels.gemm.config import GemmConfig, is_legal, tile_constants, tilings
 from autotune_kernels.gemm.descriptors import descriptor
 from autotune_kernels.gemm.epilogue import finish, fused
 from autotune_kernels.gemm.problem import GemmProblem
-from autotune_kernels.gemm.tiles import await_inputs, multiply, tile_origin
+from autotune_kernels.gemm.tiles import multiply, tile_origin
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Family
+from autotune_kernels.intrinsics import await_inputs
+from autotune_kernels.knobs import Choices
 
 
 @triton.jit

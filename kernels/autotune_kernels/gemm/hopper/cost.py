@@ -4,12 +4,13 @@ import itertools
 import math
 
 from autotune_kernels.dtypes import ITEMSIZE, VECTOR_BYTES
-from autotune_kernels.gemm.config import GemmConfig, cdiv
+from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.hopper.resources import groups, holds_a, last_wave, pieces
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.repack import LINE_BYTES, new_layouts, straddles
 from autotune_kernels.gemm.roofline import flops_per_cycle, memory_cycles
 from autotune_kernels.gpu import Gpu
+from autotune_kernels.sizes import cdiv
 
 LAUNCH = 4500
 LOAD_LATENCY = 1300

@@ -8,7 +8,7 @@ from dataclasses import replace
 from autotune_kernels.arguments import Pointer, constexprs
 from autotune_kernels.call import SCRATCH, KernelCall, Scratch
 from autotune_kernels.dtypes import FP8, VECTOR_BYTES, vector_width
-from autotune_kernels.gemm.config import Choices, GemmConfig, cdiv, is_legal
+from autotune_kernels.gemm.config import GemmConfig, is_legal
 from autotune_kernels.gemm.descriptors import descriptor
 from autotune_kernels.gemm.epilogue import fused
 from autotune_kernels.gemm.hopper.kernel import Design, hopper_gemm
@@ -17,6 +17,8 @@ from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.repack import LINE_BYTES, new_layouts, repacked
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Family
+from autotune_kernels.knobs import Choices
+from autotune_kernels.sizes import cdiv
 
 CHOICES: Choices = {
     "block_m": (64, 128, 192, 256),

@@ -13,7 +13,8 @@ from autotune_kernels.gemm.hopper.output import staging_for, write
 from autotune_kernels.gemm.hopper.ring import advance, fill, make_ring
 from autotune_kernels.gemm.hopper.split_k import Schedule, collect, hand_over, locate
 from autotune_kernels.gemm.hopper.sums import sum_steps
-from autotune_kernels.gemm.tiles import await_inputs, tile_origin
+from autotune_kernels.gemm.tiles import tile_origin
+from autotune_kernels.intrinsics import await_inputs
 
 
 class Design(NamedTuple):

@@ -7,7 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from autotune_kernels.gemm.epilogue import finish
 from autotune_kernels.gemm.hopper.ring import async_store, buffers
 from autotune_kernels.gemm.hopper.sums import wgmma_layout
-from autotune_kernels.gemm.tiles import multiple_of, store_tile
+from autotune_kernels.gemm.tiles import store_tile
+from autotune_kernels.intrinsics import multiple_of
 
 
 @gluon.constexpr_function

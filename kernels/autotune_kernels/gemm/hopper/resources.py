@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from autotune_kernels.dtypes import FP8, ITEMSIZE
-from autotune_kernels.gemm.config import GemmConfig, cdiv
+from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
+from autotune_kernels.sizes import cdiv
 
 
 def groups(config: GemmConfig) -> int:

@@ -8,15 +8,23 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from autotune.routing import modes, outputs
+from autotune.routing.gemm.operation import Call
+from autotune.routing.gemm.plan import Plan, declined, make_plan, strict_demand, with_cast
 from autotune.routing.modes import PLAIN, autocast_dtype, is_intercepted, torch_precision
-from autotune.routing.operation import Call
-from autotune.routing.plan import Plan, declined, make_plan, strict_demand, with_cast
 from autotune.routing.policy import TORCH, Explanation
-from autotune.routing.router import Router, calls, capturing, plans, remember, torch_shapes, with_router
+from autotune.routing.router import (
+    Router,
+    calls,
+    capturing,
+    plans,
+    remember,
+    torch_shapes,
+    traced_numerics,
+    with_router,
+)
 from autotune.settings import checked
 
 _FLOAT32 = torch.float32
-_INTERCEPTED = "a tracer or transform is active, or an operand's values are not in its memory"
 
 
 def run(call: Call) -> Tensor:
@@ -53,8 +61,8 @@ def first_plan(key: Hashable, shapes: Hashable, call: Call) -> Plan:
     def planned(router: Router) -> Plan:
         if key in plans:  # Another thread has just made it.
             return plans[key]  # type: ignore[no-any-return]
-        if _is_hidden(call):
-            return declined(router.settings, call, _INTERCEPTED)
+        if modes.is_hidden(call.tensors):
+            return declined(router.settings, call, modes.INTERCEPTED)
         plan = make_plan(router, call)
         if not router.is_provisional(plan.choice, call.tensors[0].device):
             remember(key, plan, shapes if plan.by_shape else None)
@@ -78,7 +86,7 @@ def execute(plan: Plan, call: Call) -> Tensor:
         calls[TORCH] += 1
         return _by_torch(call, plan.precision) if plan.precision else call.operation.eager(call)
     if is_intercepted(tensors):
-        return _hand_over(call, _INTERCEPTED)
+        return _hand_over(call, modes.INTERCEPTED)
     if plan.cast:
         return run(with_cast(call, plan.cast, modes.autocasted))
     if call.out is not None:
@@ -89,21 +97,13 @@ def execute(plan: Plan, call: Call) -> Tensor:
 
 def explain(call: Call) -> Explanation:
     def explained(router: Router) -> Explanation:
-        hidden = _is_hidden(call)
-        plan = declined(router.settings, call, _INTERCEPTED) if hidden else make_plan(router, call, load=False)
+        hidden = modes.is_hidden(call.tensors)
+        plan = declined(router.settings, call, modes.INTERCEPTED) if hidden else make_plan(router, call, load=False)
         if plan.split:
             return explain(call.operation.split(call).first)
         return router.explain(plan.choice, getattr(call.tensors[0], "device", torch.device("cpu")))
 
     return with_router(explained)
-
-
-def _is_hidden(call: Call) -> bool:
-    """`is_intercepted`, for tensors that may be of any kind. Those that are not dense, or empty, are the plan's."""
-    try:
-        return is_intercepted([x for x in call.tensors if modes.is_strided(x) and x.numel()])
-    except RuntimeError:  # Batched by vmap.
-        return True
 
 
 def _hand_over(call: Call, reason: str) -> Tensor:
@@ -124,7 +124,7 @@ def _by_torch(call: Call, precision: str | None) -> Tensor:
 
 
 def _traced(call: Call) -> Tensor:
-    configured, invariant = _numerics()
+    configured, invariant = traced_numerics()
     precision = configured if call.precision is None else checked("precision", call.precision)
     return _untraced(call) if strict_demand(call, precision, invariant) else _by_torch(call, precision)
 
@@ -135,11 +135,6 @@ _untraced = torch.compiler.disable(run)
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_be_tf32() -> bool:
     return torch_precision() == "tf32"
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _numerics() -> tuple[str | None, bool]:
-    return with_router(lambda router: (router.settings.precision, router.settings.invariant))
 
 
 def _entangled(call: Call, out: Tensor) -> list[bool]:

@@ -39,7 +39,7 @@ class Operation(ABC):
 
     @abstractmethod
     def pose(self, call: Call, needs_grad: bool) -> Product | None:
-        """The product that the call is. None if it must be split. Raises NotAProductError if it is PyTorch's."""
+        """The product that the call is. None if it must be split. Raises NoKernelError if it is PyTorch's."""
 
     @abstractmethod
     def eager(self, call: Call) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from autotune.errors import UsageError
-from autotune.routing.operation import Call, Operation
-from autotune.routing.running import run
+from autotune.routing.gemm.operation import Call, Operation
+from autotune.routing.gemm.running import run
 from autotune_kernels.gemm import eager, fusion
-from autotune_kernels.gemm.operands import NotAProductError, Product, pose
+from autotune_kernels.gemm.operands import Product, pose
+from autotune_kernels.tensors import NoKernelError
 
 _INPUTS = torch.float8_e4m3fn, torch.float8_e5m2
 _OUTPUTS = torch.bfloat16, torch.float16, torch.float32
@@ -61,10 +62,10 @@ class _Scaled(Operation):
     def pose(self, call: Call, needs_grad: bool) -> Product:
         a, b, scale_a, scale_b, bias = _checked(call)
         if needs_grad:
-            raise NotAProductError("our fp8 kernels have no gradient")
+            raise NoKernelError("our fp8 kernels have no gradient")
         product = fusion.with_scales(pose(a, b, fp8=True), (scale_a, scale_b), (2, 3), call.options[0])
         if bias is not None and not fusion.takes_bias(product, bias):
-            raise NotAProductError("the bias has not the result's dtype")
+            raise NoKernelError("the bias has not the result's dtype")
         return product if bias is None else fusion.with_bias(product, bias, 4)
 
     def eager(self, call: Call) -> Tensor:

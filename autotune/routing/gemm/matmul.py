@@ -7,12 +7,12 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from autotune.routing.gradients import Recorded
+from autotune.routing.gemm.gradients import Recorded
+from autotune.routing.gemm.operation import Call, Multiply, Operation
+from autotune.routing.gemm.running import execute, first_plan, run
 from autotune.routing.modes import PLAIN, autocast_dtype, is_intercepted, torch_precision
-from autotune.routing.operation import Call, Multiply, Operation
 from autotune.routing.policy import TORCH
 from autotune.routing.router import calls, plans, torch_shapes
-from autotune.routing.running import execute, first_plan, run
 from autotune_kernels.gemm.operands import Product, pose
 
 _FLOAT32 = torch.float32

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autotune.routing.matmul import record
-from autotune.routing.operation import Call, Multiply, Operation, Split
-from autotune.routing.running import run
+from autotune.routing.gemm.matmul import record
+from autotune.routing.gemm.operation import Call, Multiply, Operation, Split
+from autotune.routing.gemm.running import run
 from autotune.settings import one_of
 from autotune_kernels.gemm import fusion
 from autotune_kernels.gemm.eager import ACTIVATE
-from autotune_kernels.gemm.operands import NotAProductError, Product, pose
+from autotune_kernels.gemm.operands import Product, pose
 from autotune_kernels.gemm.problem import ACTIVATIONS
+from autotune_kernels.tensors import NoKernelError
 
 
 def linear(
@@ -54,7 +55,7 @@ def _checked(activation: str | None) -> str | None:
 
 def _product(x: Tensor, weight: Tensor | None) -> Product:
     if weight is None or weight.dim() != 2:
-        raise NotAProductError("the weight is no matrix")
+        raise NoKernelError("the weight is no matrix")
     return pose(x, weight.T)
 
 
@@ -68,7 +69,7 @@ class _Linear(Operation):
             return None
         if bias is not None:
             if bias.dim() > x.dim() or not fusion.takes_bias(product, bias):
-                raise NotAProductError("the bias has not one value of the weight's dtype for each output")
+                raise NoKernelError("the bias has not one value of the weight's dtype for each output")
             product = fusion.with_bias(product, bias, 2)
         product = fusion.with_activation(product, activation)
         return product if residual is None else fusion.with_residual(product, residual, 3)

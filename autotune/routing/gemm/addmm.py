@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from autotune.routing import outputs
-from autotune.routing.matmul import record
-from autotune.routing.operation import Call, Multiply, Operation, Split
-from autotune.routing.running import run
+from autotune.routing.gemm.matmul import record
+from autotune.routing.gemm.operation import Call, Multiply, Operation, Split
+from autotune.routing.gemm.running import run
 from autotune_kernels.gemm import fusion
-from autotune_kernels.gemm.operands import NotAProductError, Product, pose
+from autotune_kernels.gemm.operands import Product, pose
+from autotune_kernels.tensors import NoKernelError
 
 _REAL = int, float
 
@@ -56,12 +57,12 @@ class _Addmm(Operation):
     def pose(self, call: Call, needs_grad: bool) -> Product | None:
         (a, b, c), [form] = call.tensors, call.options
         if not form.real:
-            raise NotAProductError("our kernels take Python numbers for alpha and beta, and an alpha other than 0")
+            raise NoKernelError("our kernels take Python numbers for alpha and beta, and an alpha other than 0")
         if c is None or (a.dim(), b.dim()) != (2, 2):
-            raise NotAProductError("addmm takes a tensor and two matrices")
+            raise NoKernelError("addmm takes a tensor and two matrices")
         product = pose(a, b)
         if not fusion.takes_residual(product, c):
-            raise NotAProductError("c has not the result's dtype, or does not broadcast to its shape")
+            raise NoKernelError("c has not the result's dtype, or does not broadcast to its shape")
         if form.transposed:
             return None
         if form.reads_c and not form.in_place and fusion.takes_bias(product, c):

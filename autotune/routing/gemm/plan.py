@@ -1,6 +1,5 @@
 """What a call does, for one combination of shapes, strides, dtypes and modes. Worked out on the first such call."""
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,15 +9,16 @@ import torch
 from torch import Tensor
 
 from autotune.routing import modes
-from autotune.routing.operation import Call, Multiply
+from autotune.routing.gemm.operation import Call, Multiply
 from autotune.routing.policy import TORCH, Choice, Rival, gemm_rival
 from autotune.routing.router import Router
 from autotune.settings import Settings, checked
 from autotune_kernels.devices import gpu_of
-from autotune_kernels.dtypes import TORCH_NAMES
 from autotune_kernels.gemm.op import GEMM
-from autotune_kernels.gemm.operands import NotAProductError, Product
+from autotune_kernels.gemm.operands import Product
 from autotune_kernels.launch import Launch, allocator, on_device
+from autotune_kernels.tensors import TORCH_DTYPES, NoKernelError
+from autotune_kernels.walk import dense
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     cast = with_cast(call, autocast, lambda tensor, dtype: torch.empty_like(tensor, dtype=dtype, device="meta"))
     try:
         product = call.operation.pose(cast, needs_grad)
-    except NotAProductError as error:
+    except NoKernelError as error:
         return declined(settings, call, str(error))
     if product is None:
         return SPLIT
@@ -108,8 +108,8 @@ def with_cast(call: Call, dtype: Any, convert: Callable[[Tensor, torch.dtype], T
 
 def _multiplier(product: Product, launch: Launch, device: torch.device) -> Multiply:
     shape, copies, pick = product.shape, product.copies, operator.itemgetter(*product.feeds)
-    strides = tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
-    dtype, empty = getattr(torch, TORCH_NAMES[product.problem.out_dtype]), allocator(device)
+    strides = dense(shape)
+    dtype, empty = TORCH_DTYPES[product.problem.out_dtype], allocator(device)
 
     def multiply(values: tuple[Any, ...], c: Tensor | None = None) -> Tensor:
         if copies:

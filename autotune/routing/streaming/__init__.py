@@ -1,0 +1,1 @@
+"""The operations that only stream memory: pointwise functions and reductions."""

@@ -1,0 +1,90 @@
+"""`dispatch.reduce`."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autotune.routing.policy import Rival
+from autotune.routing.streaming.elementwise import require_kernels
+from autotune.routing.streaming.operation import Backward, Blueprint, Call, Operation, Posed, Values
+from autotune.routing.streaming.running import dispatched
+from autotune.settings import Settings, one_of
+from autotune_kernels import walk
+from autotune_kernels.reduce import eager
+from autotune_kernels.reduce.op import REDUCE
+from autotune_kernels.reduce.problem import BITWISE, HOWS, ReduceProblem
+from autotune_kernels.tensors import DTYPE_NAMES, TORCH_DTYPES, NoKernelError, is_aligned
+
+
+@dispatched
+def reduce(x: Tensor, how: str, dim: int | None = None) -> Call:
+    """The 'sum', 'max', 'min', bitwise 'or' or 'xor' of one dimension, or of the whole tensor. Values only.
+
+    A sum of integers or bools is an int64, and every other result has the dtype of `x`.
+    """
+    one_of(HOWS, "how", how)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor; got {type(x).__name__}")
+    if how in BITWISE and (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"how={how!r} takes integers or bools; got {x.dtype}")
+    if dim is not None:
+        dim, rank = operator.index(dim), max(x.dim(), 1)
+        if not -rank <= dim < rank:
+            raise IndexError(f"dim must be from {-rank} to {rank - 1}; got {dim}")
+        dim = dim % rank if x.dim() else None
+    return Call(_REDUCTION, (x,), (), (how, dim))
+
+
+class _Reduction(Operation):
+    op = REDUCE
+
+    def pose(self, call: Call, settings: Settings) -> Posed:
+        [x], (how, dim) = call.values, call.options
+        require_kernels(x.device, x.dtype)
+        shape = () if dim is None else tuple(size for index, size in enumerate(x.shape) if index != dim)
+        if not x.numel():
+            raise NoKernelError("the input is empty")
+        problem = ReduceProblem.of(how, DTYPE_NAMES[x.dtype], x.shape, x.stride(), dim, is_aligned(x))
+        results = [Blueprint(shape, walk.dense(shape), TORCH_DTYPES[problem.out_dtype])]
+        if not self.needs_kernel(call, settings.invariant):
+            return Posed(problem, results, Rival.IMITATION if how in BITWISE else Rival.EQUAL)
+        # Strides and alignment decide which thread adds which terms, so only dense, aligned rows will do.
+        rows = ReduceProblem.of(how, problem.dtype, (problem.rows, problem.cols), (problem.cols, 1), 1)
+        ready = (x if dim is None else x.movedim(dim, -1)).is_contiguous() and problem.aligned
+        feed = None if ready else functools.partial(_dense_rows, dim)
+        return Posed(replace(rows, invariant=True), results, Rival.BARRED, feed)
+
+    def eager(self, call: Call) -> Tensor:
+        return eager.reduce(call.values[0], *call.options)
+
+    def needs_kernel(self, call: Call, invariant: bool) -> bool:
+        [x] = call.values
+        return bool(invariant and call.options[0] == "sum" and x.is_floating_point() and x.numel())
+
+    def refusal(self, reason: str) -> Exception:
+        return RuntimeError(f"invariant=True needs our kernels, but {reason}")
+
+    def derivative(self, call: Call, result: Tensor, wanted: Sequence[bool]) -> tuple[Values, Backward]:
+        [x], (how, dim) = call.values, call.options
+        shape = x.shape
+
+        def widened(reduced: Tensor) -> Tensor:
+            return (reduced if dim is None else reduced.unsqueeze(dim)).expand(shape)
+
+        def among_ties(grad: Tensor, x: Tensor, result: Tensor) -> list[Tensor]:
+            tied = x == widened(result)
+            return [widened(grad / tied.sum(dim)) * tied]
+
+        return ((), lambda grad: [widened(grad)]) if how == "sum" else ((x, result), among_ties)
+
+
+def _dense_rows(dim: int | None, values: Values) -> Values:
+    [x] = values
+    return ((x if dim is None else x.movedim(dim, -1)).clone(memory_format=torch.contiguous_format),)
+
+
+_REDUCTION = _Reduction()

@@ -1,0 +1,1 @@
+"""Behind `@autotune.tunable`: users' own kernels, which are tuned in the calling process, on its arguments."""

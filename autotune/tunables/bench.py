@@ -1,0 +1,114 @@
+"""Checking and timing the configs of a user's kernel, on copies of one launch's arguments.
+
+A graph would time them more finely. But a kernel may need its arguments restored before every launch, its hooks may
+synchronise, and a capture is spoilt by other threads' calls. So each launch is timed alone, between two events.
+"""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from autotune.tunables.copies import Copies
+from autotune.tunables.judge import Judge, Reference
+from autotune.tunables.launcher import Arguments, Keywords, Launcher
+from autotune.tunables.subject import Candidate
+from autotune.tuning.timing import elapsed_us
+from autotune_kernels.gpu import Gpu
+
+TRIAL_ROUNDS, RACE_ROUNDS, SLOW_ROUNDS = 7, 25, 3
+SLOW_US = 5000
+L2_FLUSH = 4
+"""Times the L2's size that are read before each launch. That also keeps the device busy while the host launches."""
+
+
+class Bench:
+    def __init__(
+        self, tuner: Any, grid: Any, args: Arguments, kwargs: Keywords, tolerance: float | None, gpu: Gpu,
+        device: torch.device,
+    ) -> None:  # fmt: skip
+        """`tuner` is a `triton.runtime.Autotuner`, for its kernel and its hooks."""
+        self._tuner, self._grid, self._gpu = tuner, grid, gpu
+        self.copies = Copies(tuner.arg_names, args, kwargs)
+        self.judge = Judge(self.copies, tolerance)
+        self._launcher = functools.cache(lambda candidate: Launcher(tuner.fn, candidate.config, device))
+        self._flush = None if gpu.interpreted else torch.zeros(L2_FLUSH * gpu.l2_bytes // 4, device=device)
+
+    def consult(self, reference: Reference) -> None:
+        parameters = self._tuner.parameters
+        arguments = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        arguments |= dict(zip(parameters, self.copies.args, strict=False))
+        arguments |= {name: value for name, value in self.copies.kwargs.items() if name in parameters}
+
+        def prepare() -> None:
+            self.copies.restore()
+            for name in self._tuner.reset_to_zero:
+                if arguments[name] is not None:
+                    arguments[name].zero_()
+
+        self.judge.believe(reference, arguments, prepare)
+
+    @contextlib.contextmanager
+    def ran(self, candidate: Candidate) -> Iterator[None]:
+        """Within this the copies hold a run's results, which the kernel's `post_hook` may then undo."""
+        with self._prepared(candidate) as launch:
+            try:
+                compiled = launch()
+            finally:
+                self.copies.changed()  # Which also waits for the kernel, and raises if it has crashed.
+            if compiled is not None and ".tf32" in compiled.asm["ptx"]:
+                self.judge.allow_tf32()
+            yield
+
+    def time_us(self, candidate: Candidate) -> float:
+        samples = self._race([candidate], 1)[0]
+        if self._flush is not None and not self._tuner._do_bench and samples[0] < SLOW_US:
+            samples += self._race([candidate], TRIAL_ROUNDS - 1)[0]
+        return statistics.median(samples)
+
+    def race(self, candidates: Sequence[Candidate], time_us: float) -> list[list[float]]:
+        slow = self._flush is None or self._tuner._do_bench or time_us > SLOW_US
+        return self._race(candidates, SLOW_ROUNDS if slow else RACE_ROUNDS)
+
+    def _race(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
+        turns = [[self._sample(each) for each in candidates] for _ in range(rounds)]
+        return [[read() for read in samples] for samples in zip(*turns, strict=True)]
+
+    def _sample(self, candidate: Candidate) -> Callable[[], float]:
+        """Queue one launch. Returns what waits for its microseconds."""
+        if self._tuner._do_bench:
+            milliseconds = self._tuner._do_bench(lambda: self._run(candidate), quantiles=(0.5, 0.2, 0.8))
+            return lambda: 1e3 * float(milliseconds[0] if isinstance(milliseconds, Sequence) else milliseconds)
+        with self._prepared(candidate) as launch:
+            if self._flush is None:
+                started = time.perf_counter()
+                launch()
+                elapsed = time.perf_counter() - started
+                return lambda: 1e6 * elapsed
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            self._flush.amax()
+            start.record()
+            launch()
+            end.record()
+        return lambda: elapsed_us((start, end))
+
+    def _run(self, candidate: Candidate) -> None:
+        with self._prepared(candidate) as launch:
+            launch()
+
+    @contextlib.contextmanager
+    def _prepared(self, candidate: Candidate) -> Iterator[Callable[[], Any]]:
+        launcher, arguments = self._launcher(candidate), (self.copies.args, self.copies.kwargs)
+        named = launcher.named(*arguments)
+        self.copies.restore()
+        self._tuner.pre_hook(named)
+        try:
+            yield functools.partial(launcher, self._grid, *arguments)
+        except Exception as error:
+            self._tuner.post_hook(named, exception=error)
+            raise
+        self._tuner.post_hook(named, exception=None)

@@ -1,0 +1,173 @@
+"""`@autotune.tunable`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.runtime import Autotuner, KernelInterface
+
+from autotune.routing.policy import Explanation
+from autotune.routing.router import Router, calls, plans, remember, with_router
+from autotune.tunables.choosing import Chooser, dtype_of
+from autotune.tunables.judge import Reference
+from autotune.tunables.launcher import Arguments, Keywords, Launcher
+from autotune.tunables.subject import Candidate, UserKernel, configs_of
+from autotune_kernels.devices import INTERPRETING, gpu_of
+
+_current_index: Callable[[], int] = int if INTERPRETING else getattr(torch._C, "_cuda_getDevice", int)
+_NUMBERS = frozenset((int, float, bool))
+
+
+def tunable(
+    configs: Iterable[Any] | None = None,
+    key: Iterable[str] = (),
+    *,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    bucket: Mapping[str, Callable[[Any], Any]] | None = None,
+    reference: Reference | None = None,
+    check: bool | float = True,
+    name: str | None = None,
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    do_bench: Callable[..., Any] | None = None,
+    warmup: object = None,
+    rep: object = None,
+    use_cuda_graph: object = None,
+    cache_results: object = None,
+) -> Callable[[Any], "Tunable"]:
+    """In place of `@triton.autotune`, whose arguments it takes. Winners are checked, and kept in the database.
+
+    space: the values of each constant or launch option, to search among. In place of `configs`.
+    bucket: for a key, a function whose result is the same for the values that are to share a winner.
+    reference: from the kernel's arguments by name, to a dict of what some of them must hold afterwards. Without one,
+        a config must agree with most others.
+    check: False accepts any result, and a number is the relative error to allow.
+    name: what the database files it under. By default the function's own.
+
+    `warmup`, `rep`, `use_cuda_graph` and `cache_results` have no effect.
+    """
+    if isinstance(configs, KernelInterface):
+        raise TypeError(
+            "@autotune.tunable needs configs or a space, as in @autotune.tunable(space={'BLOCK': [64, 128]})"
+        )
+    if configs and space:
+        raise ValueError("pass configs or a space, not both")
+    if not (isinstance(check, bool) or (isinstance(check, float) and check > 0)):
+        raise ValueError(f"check must be True, False or a relative error such as 0.01; got {check!r}")
+    if reference and not check:
+        raise ValueError("check=False would ignore the reference; pass one of them")
+    buckets = dict(bucket or {})
+    if not all(map(callable, buckets.values())):
+        raise TypeError(f"bucket must map names to functions, such as triton.next_power_of_2; got {bucket!r}")
+    keys = list(dict.fromkeys([*([key] if isinstance(key, str) else key), *buckets]))
+
+    def decorate(fn: Any) -> Tunable:
+        if not isinstance(fn, KernelInterface):
+            raise TypeError(f"@autotune.tunable goes above @triton.jit or @triton.heuristics; got {fn!r}")
+        if unknown := [each for each in keys if each not in fn.arg_names]:
+            raise ValueError(f"the key {unknown[0]!r} is not a parameter; those are {', '.join(fn.arg_names)}")
+        kernel = Tunable(
+            fn, fn.arg_names, configs_of(space, fn.arg_names) if space else list(configs or ()), keys, reset_to_zero,
+            restore_value, pre_hook=pre_hook, post_hook=post_hook, prune_configs_by=prune_configs_by, do_bench=do_bench,
+        )  # fmt: skip
+        kernel.set_up(name, buckets, reference, check, searches=bool(space))
+        return kernel
+
+    return decorate
+
+
+class Plan(NamedTuple):
+    source: str
+    launcher: Launcher
+
+
+class Tunable(Autotuner):  # type: ignore[misc]
+    """Being Triton's own class, it prunes as that does, and `torch.compile` takes it as it takes that."""
+
+    def set_up(
+        self, name: str | None, buckets: Mapping[str, Callable[[Any], Any]], reference: Reference | None,
+        check: bool | float, *, searches: bool,
+    ) -> None:  # fmt: skip
+        jitted = self.fn
+        while jitted.fn is not self.base_fn:
+            jitted = jitted.fn
+        self.subject = UserKernel(name or self.base_fn.__name__, jitted, self.configs, (check, bool(reference)))
+        self.parameters = inspect.signature(self.base_fn).parameters
+        self.buckets, self.reference, self.searches = buckets, reference, searches
+        self.checks, self.tolerance = bool(check), None if isinstance(check, bool) else check
+        self.best_config: Any = None
+        self._places = [(self.arg_names.index(each), each) for each in self.keys]
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self._launch, grid)
+
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self.warmup(*args, grid=grid, **kwargs) if warmup else self._launch(grid, *args, **kwargs)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
+        device = _current_device()
+        if (gpu := gpu_of(device)) is None:
+            raise RuntimeError(f"on {device}, {self.subject.name} is left to Triton's own autotuner")
+
+        def explained(router: Router) -> Explanation:
+            chooser = Chooser(self, router, gpu, device, args, kwargs)
+            choice = chooser.look_up(load=False)
+            choice = replace(choice, config=choice.config or chooser.guess(load=False))
+            return router.explain(choice, device, router.settings.tunable_on_miss)
+
+        return with_router(explained)
+
+    def pruned(self, args: Arguments, kwargs: Keywords) -> Sequence[Any]:
+        if both := kwargs.keys() & {name for config in self.configs for name in config.all_kwargs()}:
+            raise ValueError(f"{', '.join(sorted(both))} is set by the configs, so it cannot be passed too")
+        self.nargs: Keywords | None = dict(zip(self.arg_names, args, strict=False))
+        try:
+            return self.prune_configs(kwargs) or self.configs if len(self.configs) > 1 else self.configs  # type: ignore[no-any-return]
+        finally:
+            self.nargs = None
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = len(args)
+        key = (
+            self, _current_index(),
+            *[args[place] if place < given else kwargs.get(name) for place, name in self._places],
+            *[dtype_of(x) for x in (*args, *kwargs.values()) if type(x) not in _NUMBERS],
+        )  # fmt: skip
+        plan = plans.get(key) or with_router(lambda router: self._first_plan(router, key, grid, args, kwargs))
+        if plan is None:
+            return super().run(*args, grid=grid, warmup=False, **kwargs)
+        source, launcher = plan
+        calls[source] += 1
+        self.best_config = launcher.config
+        return launcher(grid, args, kwargs)
+
+    def _first_plan(self, router: Router, key: Hashable, grid: Any, args: Arguments, kwargs: Keywords) -> Plan | None:
+        """None on a device that we do not know, such as AMD's."""
+        device = _current_device()
+        if key in plans or (gpu := gpu_of(device)) is None:
+            return plans.get(key)
+        choice = Chooser(self, router, gpu, device, args, kwargs).choose(grid)
+        assert isinstance(choice.config, Candidate)
+        plan = Plan(choice.source, Launcher(self.fn, choice.config.config, device))
+        if key not in self.cache and len(self.configs) > 1:
+            # Triton resets the caller's own tensors at a key's first launch, and programs have come to rely on it.
+            self.pre_hook(plan.launcher.named(args, kwargs), reset_only=True)
+            if triton.knobs.autotuning.print:
+                print(f"{self.subject.name} runs with {choice.config}: {choice.reason}")
+        self.cache[key] = plan.launcher.config
+        if not (choice.miss and router.settings.tunable_on_miss == "tune"):  # A miss in a capture is met again.
+            remember(key, plan)
+        return plan
+
+
+def _current_device() -> torch.device:
+    """The one that Triton launches on."""
+    on_card = not INTERPRETING and torch.cuda.is_available()
+    return torch.device("cuda", _current_index()) if on_card else torch.device("cpu")

@@ -1,0 +1,95 @@
+"""Host time of warm calls: `tunable` beside `@triton.autotune`, and pointwise ops beside PyTorch's. Prints CSV.
+
+Each pair is timed in turn, on tensors so small that the queue never fills, and nothing waits for the device.
+"""
+
+import csv
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import autotune
+from autotune import dispatch
+from autotune.routing import router
+from autotune.tuning import timing
+from common import start
+
+CALLS, ROUNDS = 200, 21
+
+
+@triton.jit
+def add(x_ptr, y_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(
+        out_ptr + offsets, tl.load(x_ptr + offsets, offsets < n) + tl.load(y_ptr + offsets, offsets < n), offsets < n
+    )
+
+
+@triton.jit
+def matmul(
+    a_ptr, b_ptr, c_ptr, M, N, K, stride_am, stride_ak, stride_bk, stride_bn, stride_cm, stride_cn,
+    BLOCK: tl.constexpr, EVEN_K: tl.constexpr,
+):  # fmt: skip
+    rows, cols = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for first in range(0, K, BLOCK):
+        steps = first + tl.arange(0, BLOCK)
+        a = tl.load(a_ptr + rows * stride_am + steps * stride_ak, (rows < M) & (EVEN_K | (steps < K)), 0.0)
+        b = tl.load(b_ptr + steps[:, None] * stride_bk + cols * stride_bn, (cols < N) & (steps[:, None] < K), 0.0)
+        acc = tl.dot(a, b, acc)
+    tl.store(c_ptr + rows * stride_cm + cols * stride_cn, acc, (rows < M) & (cols < N))
+
+
+def launches(tuner: Any, x: torch.Tensor) -> dict[str, timing.Runner]:
+    """Written as Triton's tutorials write them, with the output allocated beforehand."""
+    configs, out, size = [triton.Config({"BLOCK": each}) for each in (32, 64)], torch.empty_like(x), len(x)
+    adder = tuner(configs, key=["n"])(add)
+    even = triton.heuristics({"EVEN_K": lambda args: args["K"] % args["BLOCK"] == 0})
+    multiplier, sizes = tuner(configs, key=["M", "N", "K"])(even(matmul)), (size, size, size, *(size, 1) * 3)
+    return {
+        "4 arguments": lambda: adder[lambda meta: (triton.cdiv(size, meta["BLOCK"]),)](x, x, out, size),
+        "12 arguments and a heuristic": lambda: multiplier[lambda meta: (triton.cdiv(size, meta["BLOCK"]),) * 2](
+            x, x, out, *sizes
+        ),
+    }
+
+
+def race(ours: timing.Runner, theirs: timing.Runner) -> list[str]:
+    ours(), theirs()
+    own, other = map(statistics.median, timing.host_us([ours, theirs], (), CALLS, ROUNDS))
+    return [f"{own:.2f}", f"{other:.2f}", f"{own / other:.3f}"]
+
+
+def main() -> None:
+    print(start(), file=sys.stderr)
+    x, y = torch.randn(2, 128, 128, device="cuda", dtype=torch.bfloat16)
+    calls: dict[str, tuple[timing.Runner, timing.Runner]] = {
+        "clamp": (lambda: dispatch.clamp(x, -1, 1), lambda: torch.clamp(x, -1, 1)),
+        "mul": (lambda: dispatch.mul(x, y), lambda: torch.mul(x, y)),
+        "silu_mul": (lambda: dispatch.silu_mul(x, y), lambda: torch.nn.functional.silu(x) * y),
+        "reduce": (lambda: dispatch.reduce(x, "sum", 1), lambda: torch.sum(x, 1)),
+    }
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow(["call", "route", "ours_us", "theirs_us", "share"])
+    with tempfile.TemporaryDirectory() as folder:
+        dispatch.configure(db=Path(folder, "tuning.db"))
+        theirs = launches(triton.autotune, x)
+        for name, ours in launches(autotune.tunable, x).items():
+            table.writerow([name, "tunable", *race(ours, theirs[name])])
+        for name, pair in calls.items():
+            dispatch.configure(use="kernels")
+            table.writerow([name, "kernel", *race(*pair)])
+            dispatch.configure(use="fastest")
+            table.writerow([name, "handed over; the op has no lead", *race(*pair)])
+            router.torch_shapes.clear()
+            table.writerow([name, "handed over after the whole look-up", *race(*pair)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""What the configs of the built-in families have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from autotune_kernels.sizes import are_counts
+
+Choices = Mapping[str, Sequence[int]]
+"""The values that a family allows each knob. One that it does not name is 1."""
+
+
+@dataclass(frozen=True)
+class Knobs:
+    """A subclass adds a field for each knob."""
+
+    family: str
+
+    @classmethod
+    def read(cls, family: str, knobs: Mapping[str, Any]) -> Self:
+        try:
+            config = cls(family, **knobs)
+            if are_counts(*config.knobs.values()):
+                return config
+        except TypeError:
+            pass
+        raise ValueError(f"not a config of the {family} family: {knobs}")
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name != "family"}
+
+    def is_among(self, choices: Choices) -> bool:
+        return all(value in choices.get(knob, (1,)) for knob, value in self.knobs.items())

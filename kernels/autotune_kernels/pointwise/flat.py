@@ -1,0 +1,53 @@
+"""Blocks of consecutive elements: for dense tensors, and for rows too short or too odd for a tile."""
+
+import triton
+import triton.language as tl
+
+from autotune_kernels.call import KernelCall
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import Family
+from autotune_kernels.intrinsics import await_inputs, multiple_of, unravel
+from autotune_kernels.knobs import Choices
+from autotune_kernels.pointwise.config import SHARED_CHOICES, Tiling, is_legal, with_schedules
+from autotune_kernels.pointwise.operands import apply, kernel_call
+from autotune_kernels.pointwise.problem import PointwiseProblem
+
+
+@triton.jit
+def flat_pointwise(
+    inputs, outputs, sizes, blocks,
+    FUNCTION: tl.constexpr, VECTORS: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, INDEX: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """A block has a row for each vector, so that coordinates cost a division for each vector and not each element."""
+    vectors, lanes = tl.arange(0, VECTORS)[:, None].to(INDEX), tl.arange(0, ALIGN)[None, :]
+    whole = sizes[:-1] + (multiple_of(sizes[-1], ALIGN),)
+    await_inputs(PDL)
+    for block in tl.range(tl.program_id(0).to(INDEX), blocks[0], tl.num_programs(0), num_stages=STAGES):
+        at = unravel(block * VECTORS + vectors, sizes[:-1] + (sizes[-1] // ALIGN,))
+        apply(FUNCTION, inputs, outputs, at[:-1] + (at[-1] * ALIGN + lanes,), whole, VECTORS, ALIGN)
+    if len(sizes) == 1 and ALIGN > 1:  # What is left after the last whole vector.
+        if (tl.program_id(0) == 0) & (whole[0] < sizes[0]):
+            apply(FUNCTION, inputs, outputs, (whole[0].to(INDEX) + lanes,), sizes, 1, ALIGN)
+
+
+CHOICES: Choices = {"block_cols": (128, 256, 512, 1024, 2048, 4096, 8192, 16384), **SHARED_CHOICES}
+
+
+def fits(problem: PointwiseProblem, config: Tiling, gpu: Gpu) -> bool:
+    return is_legal(problem, config, gpu, CHOICES)
+
+
+def space(problem: PointwiseProblem, gpu: Gpu) -> list[Tiling]:
+    # On a transposed operand each load would touch a line of its own, unless a row is shorter than a block's lines.
+    hopeless = problem.transposes and min(problem.shape[-2:]) > 16
+    configs = (each for cols in CHOICES["block_cols"] for each in with_schedules("flat", 1, cols, problem, gpu))
+    return [config for config in configs if fits(problem, config, gpu) and not (hopeless and config.turns > 1)]
+
+
+def call(problem: PointwiseProblem, config: Tiling, gpu: Gpu) -> KernelCall:
+    vectors = config.block_cols // problem.align
+    return kernel_call(flat_pointwise, problem, config, gpu, VECTORS=vectors, ALIGN=problem.align)
+
+
+FLAT = Family("flat", fits, space, call)

@@ -1,0 +1,87 @@
+"""The pointwise ops: one for each function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from autotune_kernels import portable, walk
+from autotune_kernels.call import KernelCall
+from autotune_kernels.fingerprint import USERS, jitted_fingerprint
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import Harness, Op
+from autotune_kernels.pointwise import model
+from autotune_kernels.pointwise.config import Tiling
+from autotune_kernels.pointwise.flat import FLAT
+from autotune_kernels.pointwise.functions import FUNCTIONS
+from autotune_kernels.pointwise.problem import PointwiseProblem
+from autotune_kernels.pointwise.tile import TILE
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Pointwise(Op[PointwiseProblem, Tiling]):
+    families = {family.name: family for family in (FLAT, TILE)}  # noqa: RUF012
+
+    def __init__(self, function: Any, name: str, *, built_in: bool) -> None:
+        self.function, self.name, self.built_in = function, name, built_in
+
+    @functools.cached_property
+    def fingerprints(self) -> Mapping[str, str]:
+        return {
+            name: USERS * (not self.built_in) + jitted_fingerprint(self.function, family.fingerprint)
+            for name, family in self.families.items()
+        }
+
+    def problem(self, fields: Mapping[str, Any]) -> PointwiseProblem:
+        problem = PointwiseProblem.of_fields(fields)
+        if len(problem.inputs) != len(self.function.arg_names):
+            raise ValueError(f"not a problem of {self.name}: {fields}")
+        return problem
+
+    def config(self, family: str, knobs: Mapping[str, Any]) -> Tiling:
+        return Tiling.read(family, knobs)
+
+    def harness(self, problem: PointwiseProblem, device: torch.device) -> Harness:
+        from autotune_kernels.pointwise.harness import PointwiseHarness  # Imports torch.
+
+        return PointwiseHarness(self, problem, device)
+
+    def uncovered(self, problem: PointwiseProblem, gpu: Gpu) -> str | None:
+        dtypes = problem.common, *problem.results, *(each.dtype for each, _ in problem.tensors)
+        return walk.uncovered(problem.elements, dtypes, gpu)
+
+    def cost(self, problem: PointwiseProblem, config: Tiling, gpu: Gpu) -> float:
+        return model.cost(problem, config, gpu)
+
+    def call(self, problem: PointwiseProblem, config: Tiling, gpu: Gpu) -> KernelCall:
+        if gpu.interpreted:  # Gives its module the name `tl`, which the interpreter needs and it may not.
+            self.function.rewrite()
+        call = super().call(problem, config, gpu)
+        return replace(call, constants={**call.constants, "FUNCTION": self.function})
+
+    def __reduce__(self) -> tuple[Callable[..., Pointwise], tuple[Any, ...]]:
+        if self.built_in:
+            return _built_in, (self.name,)
+        return _users, (self._pickled, self.name, *self.fingerprints.items())
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return portable.dumps(self.function)
+
+
+POINTWISE = {each.__name__: Pointwise(each, each.__name__, built_in=True) for each in FUNCTIONS}
+
+
+def _built_in(name: str) -> Pointwise:
+    return POINTWISE[name]
+
+
+@functools.cache
+def _users(function: bytes, name: str, *fingerprints: tuple[str, str]) -> Pointwise:
+    op = Pointwise(portable.loads(function), name, built_in=False)
+    op.fingerprints = dict(fingerprints)
+    return op

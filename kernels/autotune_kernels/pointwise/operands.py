@@ -1,0 +1,111 @@
+"""What the pointwise families share: their operands as arguments, and the device code that applies the function."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from autotune_kernels import walk
+from autotune_kernels.arguments import Count, Pointer, Scalar, constexprs, triton_dtype
+from autotune_kernels.call import KernelCall
+from autotune_kernels.dtypes import FLOATS, widened
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.intrinsics import multiple_of
+from autotune_kernels.pointwise.config import Tiling
+from autotune_kernels.pointwise.problem import Operand, PointwiseProblem
+from autotune_kernels.sizes import cdiv
+
+
+class Argument(NamedTuple):
+    """`problem.Operand` as a kernel takes it."""
+
+    data: Any
+    """A pointer, or a scalar's bits."""
+    strides: Any
+    STEPS: Any
+    """The strides, with 2 for any that is larger."""
+    SCALAR: Any
+    FLOATING: Any
+    ALIGN: Any
+    """Divides every stride but the contiguous one."""
+    ROUNDED: Any
+    """The type that a value passes through, between memory and the function."""
+    COMPUTED: Any
+
+
+@triton.jit
+def apply(FUNCTION: tl.constexpr, inputs, outputs, coordinates, sizes, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """To one block. There is a coordinate for each dimension, and all broadcast to ROWS x COLS."""
+    values = ()
+    for index in tl.static_range(len(inputs)):
+        values = values + (tl.broadcast_to(load(inputs[index], coordinates, sizes), ROWS, COLS),)
+    results = FUNCTION(*values)
+    if len(outputs) == 1:
+        store(outputs[0], results, coordinates, sizes)
+    else:
+        tl.static_assert(len(results) == len(outputs), "outputs= must have a rule for each value that is returned")
+        tl.debug_barrier()  # An output may replace an input that another thread has yet to read, for another output.
+        for index in tl.static_range(len(outputs)):
+            store(outputs[index], results[index], coordinates, sizes)
+
+
+@triton.jit
+def load(operand, coordinates, sizes):
+    if not operand.SCALAR:
+        ptrs, inside = locate(operand, coordinates, sizes)
+        value = tl.load(ptrs, inside).to(operand.ROUNDED)
+    elif operand.FLOATING:
+        value = operand.data.to(tl.int64).to(tl.float64, bitcast=True)[None, None]
+    else:
+        value = operand.data[None, None]
+    return value.to(operand.COMPUTED)
+
+
+@triton.jit
+def store(operand, value, coordinates, sizes):
+    ptrs, inside = locate(operand, coordinates, sizes)
+    tl.store(ptrs, tl.cast(value, operand.ROUNDED).to(ptrs.dtype.element_ty), inside)
+
+
+@triton.jit
+def locate(operand, coordinates, sizes):
+    """Pointers and a mask, of size 1 where the operand is broadcast, so that nothing is loaded twice."""
+    offsets, inside = tl.zeros((1, 1), tl.int32), tl.full((1, 1), 1, tl.int1)
+    for dim in tl.static_range(len(sizes)):
+        if operand.STEPS[dim] != 0:
+            inside = inside & (coordinates[dim] < sizes[dim])
+            if operand.STEPS[dim] == 1:
+                offsets = offsets + coordinates[dim]
+            else:
+                offsets = offsets + coordinates[dim] * multiple_of(operand.strides[dim], operand.ALIGN)
+    return operand.data + offsets, inside
+
+
+def kernel_call(kernel: Any, problem: PointwiseProblem, config: Tiling, gpu: Gpu, **constants: int) -> KernelCall:
+    """The op adds its function to the constants."""
+    wide = walk.needs_64_bits(problem.shape, [strides for _, strides in problem.tensors])
+    operands = (*problem.inputs, *problem.outputs)
+    rounded = ["bool" if each.dtype == "bool" else problem.common for each in problem.inputs] + list(problem.results)
+    arguments = tuple(_argument(problem, slot, each, rounded[slot], wide) for slot, each in enumerate(operands))
+    sizes, blocks = (tuple(Count(size, wide) for size in each) for each in (problem.shape, config.grid(problem)))
+    return KernelCall(
+        kernel,
+        programs=cdiv(config.blocks(problem), config.turns),
+        arguments=(arguments[: len(problem.inputs)], arguments[len(problem.inputs) :], sizes, blocks),
+        constants={**constants, "STAGES": config.stages, "INDEX": tl.int64 if wide else tl.int32, "PDL": gpu.has_pdl},
+        warps=config.warps,
+        stages=1,
+        pdl=gpu.has_pdl,
+    )
+
+
+def _argument(problem: PointwiseProblem, slot: int, operand: Operand, rounded: str, wide: bool) -> Argument:
+    strides, scalar, floating = operand.strides or (0,), operand.strides is None, rounded in FLOATS
+    down = operand.transposed and strides[-2] == 1
+    align = problem.align if operand.along_rows else problem.align_down if down else 1
+    return Argument(
+        Scalar(slot, floating) if scalar else Pointer(slot, operand.dtype, aligned=align > 1),
+        tuple(Count(step, wide) if step > 1 else tl.constexpr(step) for step in strides),
+        constexprs(tuple(min(step, 2) for step in strides)),
+        *constexprs((scalar, floating, align, triton_dtype(rounded), triton_dtype(widened(rounded)))),
+    )

@@ -1,0 +1,160 @@
+"""What the reduction families share: their arguments, and all of the device code but the choice of a layout."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from autotune_kernels import walk
+from autotune_kernels.arguments import Count, Pointer, constexprs, triton_dtype
+from autotune_kernels.call import SCRATCH, KernelCall, Scratch
+from autotune_kernels.dtypes import FLOATS, ITEMSIZE
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.intrinsics import await_inputs, multiple_of, unravel
+from autotune_kernels.reduce.config import Blocking
+from autotune_kernels.reduce.problem import ReduceProblem
+
+
+class Axis(NamedTuple):
+    """The kept dimensions, or the reduced ones."""
+
+    size: Any
+    sizes: Any
+    strides: Any
+    UNIT: Any
+    """Whether the last stride is 1."""
+    ALIGN: Any
+    """Divides every other stride."""
+    EVEN: Any
+    """Divides the last size."""
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def combine(a, b, HOW: tl.constexpr):
+    if HOW == "sum":
+        return a + b
+    elif HOW == "max":
+        return larger(a, b)
+    elif HOW == "min":
+        return smaller(a, b)
+    else:
+        return a | b if HOW == "or" else a ^ b
+
+
+@triton.jit
+def collapse(tile, HOW: tl.constexpr):
+    """`tl.max` and `tl.min` would drop a NaN."""
+    if HOW == "sum":
+        return tl.sum(tile, 1)
+    elif HOW == "max":
+        return tl.reduce(tile, 1, larger)
+    elif HOW == "min":
+        return tl.reduce(tile, 1, smaller)
+    else:
+        return tl.reduce_or(tile, 1) if HOW == "or" else tl.xor_sum(tile, 1)
+
+
+@triton.jit
+def reduce_band(
+    x_ptr, out_ptr, scratch, kept, reduced, split, rows, cols, blank,
+    HOW: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """`rows` and `cols` number a tile's. `blank` is a tile of the value that combining with changes nothing."""
+    ROWS: tl.constexpr = blank.shape[0]
+    COLS: tl.constexpr = blank.shape[1]
+    band, part, step = tl.program_id(0).to(INDEX), 0, COLS
+    if scratch is not None:  # The parts of a band take turns along its rows.
+        band, part, step = band // split, band % split, split * COLS
+    row = band * ROWS + rows
+    has_row, length = row < multiple_of(kept.size, kept.EVEN), multiple_of(reduced.size, reduced.EVEN).to(INDEX)
+    row_ptrs = x_ptr + offsets(kept, row)[:, None]
+
+    await_inputs(PDL)
+    acc = blank
+    for first in range(part * COLS, length, step):
+        col = first + cols.to(INDEX)
+        inside = has_row[:, None] & (col < length)[None, :]
+        values = tl.load(row_ptrs + offsets(reduced, col)[None, :], inside)
+        acc = combine(acc, tl.where(inside, values.to(acc.dtype), blank), HOW)
+    total = collapse(acc, HOW)
+
+    if scratch is not None:
+        partials = scratch[0].to(tl.pointer_type(acc.dtype)) + band * split * ROWS + rows
+        tl.store(partials + part * ROWS, total)
+        tl.debug_barrier()  # Every thread has stored before one of them announces it.
+        if tl.atomic_add(scratch[1] + band, 1, sem="acq_rel") != split - 1:
+            return
+        tl.store(scratch[1] + band, 0)
+        total = join_parts(partials, split, cols, blank, HOW)
+    tl.store(out_ptr + row, total.to(out_ptr.dtype.element_ty), has_row)
+
+
+@triton.jit
+def offsets(axis, index):
+    coordinates = unravel(index, axis.sizes[:-1] + (multiple_of(axis.sizes[-1], axis.EVEN),))
+    total = coordinates[-1] if axis.UNIT else coordinates[-1] * multiple_of(axis.strides[-1], axis.ALIGN)
+    for dim in tl.static_range(len(axis.sizes) - 1):
+        total += coordinates[dim] * multiple_of(axis.strides[dim], axis.ALIGN)
+    return total
+
+
+@triton.jit
+def join_parts(partials, split, cols, blank, HOW: tl.constexpr):
+    """By the last part to arrive, in an order that does not depend on which that was."""
+    acc = blank
+    for first in range(0, split, blank.shape[1]):
+        part = (first + cols)[None, :]
+        values = tl.load(partials[:, None] + part * blank.shape[0], part < split, cache_modifier=".cg")
+        acc = combine(acc, tl.where(part < split, values, blank), HOW)
+    return collapse(acc, HOW)
+
+
+def kernel_call(kernel: Any, problem: ReduceProblem, config: Blocking, gpu: Gpu, **constants: Any) -> KernelCall:
+    wide, bands = walk.needs_64_bits(problem.shape, [problem.strides]), config.bands(problem)
+    kept = _axis(problem, slice(problem.kept), problem.downwards, wide)
+    reduced = _axis(problem, slice(problem.kept, None), not problem.downwards, wide)
+    words = bands * config.split * config.block_rows * ITEMSIZE[problem.accumulator] // 4
+    scratch = Scratch(words, bands) if config.split > 1 else None
+    tensors = Pointer(0, problem.dtype, problem.align > 1), Pointer(1, problem.out_dtype), scratch and SCRATCH
+    return KernelCall(
+        kernel,
+        programs=bands * config.split,
+        arguments=(*tensors, kept, reduced, Count(config.split, wide=False)),
+        constants={
+            **constants,
+            "ROWS": config.block_rows,
+            "COLS": config.block_cols,
+            "HOW": problem.how,
+            "BLANK": _identity(problem),
+            "ACC": triton_dtype(problem.accumulator),
+            "INDEX": tl.int64 if wide else tl.int32,
+            "PDL": gpu.has_pdl,
+        },
+        warps=config.warps,
+        stages=1,
+        pdl=gpu.has_pdl,
+        scratch=scratch,
+    )
+
+
+def _axis(problem: ReduceProblem, dims: slice, contiguous: bool, wide: bool) -> Axis:
+    sizes, strides = (tuple(Count(each, wide) for each in values[dims]) for values in (problem.shape, problem.strides))
+    unit = contiguous and problem.strides[dims][-1] == 1
+    constants = constexprs((unit, problem.align, problem.align if contiguous else 1))
+    return Axis(Count(math.prod(problem.shape[dims]), wide), sizes, strides, *constants)
+
+
+def _identity(problem: ReduceProblem) -> float:
+    limit = math.inf if problem.accumulator in FLOATS else 2 ** (8 * ITEMSIZE[problem.accumulator] - 1)
+    return {"max": -limit, "min": limit - 1}.get(problem.how, 0)

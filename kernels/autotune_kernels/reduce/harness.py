@@ -1,0 +1,36 @@
+"""Inputs, reference and baseline for tuning one reduction."""
+
+import torch
+from torch import Tensor
+
+from autotune_kernels.dtypes import ROUNDING
+from autotune_kernels.reduce import eager
+from autotune_kernels.reduce.problem import BITWISE, ReduceProblem
+from autotune_kernels.tensors import TORCH_DTYPES, blank, memory_of, randomised, upcast
+
+
+class ReduceHarness:
+    """For a process of its own: it draws from torch's generator."""
+
+    def __init__(self, problem: ReduceProblem, device: torch.device) -> None:
+        self.problem, self.device = problem, device
+        self.tolerance = ROUNDING[problem.dtype] + 8 * ROUNDING[problem.accumulator] if problem.rounds else 0.0
+        self.competes = problem.how not in BITWISE
+        self._dims = tuple(range(problem.kept, len(problem.shape)))
+
+    def inputs(self) -> tuple[Tensor]:
+        problem = self.problem
+        x = randomised(blank(problem.shape, problem.strides, problem.dtype, self.device, problem.aligned))
+        if problem.rounds:  # Sums near 1, which neither overflow nor cancel, so that a single one can be judged too.
+            memory_of(x).add_(problem.cols**-0.5 * 8).mul_(problem.cols**-0.5 / 8)
+        return (x,)
+
+    def output(self) -> Tensor:
+        shape, dtype = self.problem.shape[: self.problem.kept], TORCH_DTYPES[self.problem.out_dtype]
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def reference(self, *inputs: Tensor) -> Tensor:
+        return self.baseline(upcast(inputs[0]))
+
+    def baseline(self, *inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        return eager.reduce(inputs[0], self.problem.how, self._dims, out)

@@ -1,0 +1,43 @@
+"""The op `reduce`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from autotune_kernels import walk
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import Harness, Op
+from autotune_kernels.reduce import model
+from autotune_kernels.reduce.config import Blocking
+from autotune_kernels.reduce.layout import LAYOUT
+from autotune_kernels.reduce.problem import ReduceProblem
+from autotune_kernels.reduce.rows import ROWS
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Reduce(Op[ReduceProblem, Blocking]):
+    name = "reduce"
+    families = {family.name: family for family in (ROWS, LAYOUT)}  # noqa: RUF012
+
+    def problem(self, fields: Mapping[str, Any]) -> ReduceProblem:
+        return ReduceProblem.of_fields(fields)
+
+    def config(self, family: str, knobs: Mapping[str, Any]) -> Blocking:
+        return Blocking.read(family, knobs)
+
+    def harness(self, problem: ReduceProblem, device: torch.device) -> Harness:
+        from autotune_kernels.reduce.harness import ReduceHarness  # Imports torch.
+
+        return ReduceHarness(problem, device)
+
+    def uncovered(self, problem: ReduceProblem, gpu: Gpu) -> str | None:
+        return walk.uncovered(problem.rows * problem.cols, [problem.dtype], gpu)
+
+    def cost(self, problem: ReduceProblem, config: Blocking, gpu: Gpu) -> float:
+        return model.cost(problem, config, gpu)
+
+
+REDUCE = Reduce()

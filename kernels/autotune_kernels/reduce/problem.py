@@ -1,0 +1,143 @@
+"""A reduction's type and placement in memory. What is kept are its rows, and what is reduced its columns."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from autotune_kernels import walk
+from autotune_kernels.dtypes import ARITHMETIC, FLOATS, INTEGERS, ITEMSIZE, vector_width, widened
+from autotune_kernels.sizes import Rung, coarse_rung_of
+from autotune_kernels.walk import Shape, Strides
+
+BITWISE = ("or", "xor")
+HOWS = ("sum", "max", "min", *BITWISE)
+
+
+@dataclass(frozen=True)
+class ReduceProblem:
+    how: str
+    dtype: str
+    shape: Shape
+    """The kept dimensions, in the order of the dense result, then the reduced ones: one of each at least."""
+    strides: Strides
+    kept: int
+    """How many of the dimensions are kept."""
+    aligned: bool = True
+    """Whether the input starts on 16 bytes."""
+    invariant: bool = False
+    """Whether a row's bits must not depend on the other rows' number."""
+
+    @classmethod
+    def of(
+        cls, how: str, dtype: str, shape: Sequence[int], strides: Sequence[int], dim: int | None, aligned: bool = True
+    ) -> Self:
+        """`dim` counts from 0. None reduces them all, in the order of memory."""
+        kept = [] if dim is None else [each for each in range(len(shape)) if each != dim]
+        rows, [between] = walk.merged(shape, [strides], kept)
+        cols, [along] = walk.merged(shape, [strides], walk.outside_in(strides) if dim is None else [dim])
+        return cls(how, dtype, rows + cols, ((0,) if rows == (1,) else between) + along, len(rows), aligned)
+
+    @classmethod
+    def of_fields(cls, stored: Mapping[str, Any]) -> Self:
+        """The reverse of `fields`. Raises ValueError if they describe no problem."""
+        try:
+            problem = cls(**{**stored, "shape": tuple(stored["shape"]), "strides": tuple(stored["strides"])})
+            if problem._is_sound():
+                return problem
+        except (KeyError, TypeError):
+            pass
+        raise ValueError(f"not a reduction: {stored}")
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return plain | {"shape": list(self.shape), "strides": list(self.strides)}
+
+    @cached_property
+    def rows(self) -> int:
+        return math.prod(self.shape[: self.kept])
+
+    @cached_property
+    def cols(self) -> int:
+        return math.prod(self.shape[self.kept :])
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def out_dtype(self) -> str:
+        return "int64" if self.how == "sum" and self.dtype in INTEGERS else self.dtype
+
+    @property
+    def accumulator(self) -> str:
+        return widened(self.out_dtype) if self.out_dtype in (*FLOATS, "int64") else "int32"
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the order of the terms shows in the result."""
+        return self.how == "sum" and self.dtype in FLOATS
+
+    @cached_property
+    def downwards(self) -> bool:
+        """Whether neighbours in memory are in different rows, as in a sum over the first dimension."""
+        return self.rows > 1 and 0 < self.strides[self.kept - 1] < self.strides[-1]
+
+    @cached_property
+    def align(self) -> int:
+        """Elements that one load can take."""
+        dim = self.kept - 1 if self.downwards else len(self.shape) - 1
+        if not self.aligned or self.strides[dim] != 1:
+            return 1
+        return math.gcd(vector_width(self.dtype), self.shape[dim], *self.strides[:dim], *self.strides[dim + 1 :])
+
+    @property
+    def traffic(self) -> int:
+        """The fewest bytes that any kernel must move."""
+        return self.rows * (self.cols * self.itemsize + ITEMSIZE[self.out_dtype])
+
+    @property
+    def footprint(self) -> int:
+        # Two inputs, and an upcast copy.
+        return 2 * self.itemsize * walk.span(self.shape, self.strides) + 8 * self.rows * (self.cols + 4)
+
+    @property
+    def ladder(self) -> dict[str, int]:
+        return {"rows": self.rows, "cols": self.cols}
+
+    def rung(self, dimension: str) -> Rung:
+        return coarse_rung_of(self.ladder[dimension])
+
+    def resized(self, dimension: str, size: int) -> Self:
+        rows, cols = self.shape[: self.kept], self.shape[self.kept :]
+        shape = walk.grown(rows, size) + cols if dimension == "rows" else rows + walk.grown(cols, size)
+        return replace(self, shape=shape, strides=walk.restrided(self.strides, self.shape, shape))
+
+    @cached_property
+    def bucket(self) -> str:
+        return f"rows={self.rung('rows')} cols={self.rung('cols')} {self._kind}"
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.cols} {self._kind}"
+
+    @property
+    def _kind(self) -> str:
+        letters = walk.pattern(self.strides)
+        words = (
+            f"{self.how} {self.dtype}[{letters[: self.kept]},{letters[self.kept :]}]",
+            self.align < vector_width(self.dtype) and f"align={self.align}",
+            self.invariant and "invariant",
+        )
+        return " ".join(word for word in words if word)
+
+    def _is_sound(self) -> bool:
+        return (
+            self.dtype in (INTEGERS if self.how in BITWISE else ARITHMETIC)
+            and self.how in HOWS
+            and self.kept in range(1, len(self.shape))
+            and type(self.kept) is int
+            and walk.is_walk(self.shape, self.strides)
+            and {self.aligned, self.invariant} <= {False, True}
+        )

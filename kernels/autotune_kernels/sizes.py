@@ -1,0 +1,37 @@
+"""Arithmetic on sizes, and the ladders that they are bucketed on."""
+
+from typing import NamedTuple
+
+
+class Rung(NamedTuple):
+    low: int
+    high: int
+
+    def __str__(self) -> str:
+        return str(self.high) if self.low == self.high else f"{self.low}..{self.high}"
+
+
+def rung_of(size: int) -> Rung:
+    """The sizes that share a winner with this one, on the ladder 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, ...
+
+    A rung ends on a whole number of tiles, never just past one.
+    """
+    width = max(1, (1 << (size - 1).bit_length()) // 4)
+    high = -(-size // width) * width
+    return Rung(high - width + 1, high)
+
+
+def coarse_rung_of(size: int, first: int = 1) -> Rung:
+    """On the ladder `first`, 4 `first`, 16 `first`, ... A kernel that only moves memory needs no finer one."""
+    high = first
+    while high < size:
+        high *= 4
+    return Rung(1 if high == first else high // 4 + 1, high)
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def are_counts(*values: object, most: int = 2**31) -> bool:
+    return all(type(value) is int and 0 < value <= most for value in values)

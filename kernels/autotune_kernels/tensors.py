@@ -1,0 +1,49 @@
+"""Between torch's tensors and their descriptions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune_kernels.dtypes import FLOATS, TORCH_NAMES, VECTOR_BYTES
+from autotune_kernels.walk import span
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, own) for name, own in TORCH_NAMES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+class NoKernelError(Exception):
+    """These arguments are PyTorch's to compute, or to refuse."""
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def blank(shape: Sequence[int], strides: Sequence[int], dtype: str, device: torch.device, aligned: bool) -> Tensor:
+    """Uninitialised. One that is not aligned starts an element into its memory."""
+    storage = torch.empty(span(shape, strides) + (not aligned), dtype=TORCH_DTYPES[dtype], device=device)
+    return storage.as_strided(shape, strides, int(not aligned))
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """All that it spans, as a vector. That can be written to, even if the tensor's own elements overlap."""
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+
+
+def randomised(tensor: Tensor) -> Tensor:
+    """Normal floats, even odds for bools, and integers from 1 to 99, which anything can be divided by."""
+    memory = memory_of(tensor)
+    if DTYPE_NAMES[tensor.dtype] in FLOATS:
+        memory.normal_()
+    else:
+        memory.random_(*(0, 2) if tensor.dtype == torch.bool else (1, 100))
+    return tensor
+
+
+def upcast(value: Any) -> Any:
+    """A floating tensor in the next wider type. Anything else as it is."""
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    return value.float() if value.itemsize < 4 else value.double()

@@ -1,0 +1,98 @@
+"""Shapes and strides: how several tensors are walked in step, with as few dimensions as they allow."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.sizes import cdiv
+
+Shape = tuple[int, ...]
+Strides = tuple[int, ...]
+
+MAX_ELEMENTS = 2**38
+"""So that the programs of a launch can be counted in 31 bits."""
+_OVERHANG = 2**24
+"""How far past its end a block, or a part of a sum, may number elements."""
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Strides:
+    """Strides that leave no gaps. `order` has the dimensions from the outermost in, and is by default their own."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """With neither gaps nor overlaps, in any order of the dimensions."""
+    return merged(shape, [strides], outside_in(strides))[1] == [(1,)]
+
+
+def outside_in(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def merged(shape: Sequence[int], tensors: Sequence[Sequence[int]], order: Sequence[int]) -> tuple[Shape, list[Strides]]:
+    """The dimensions in this order, less those of size 1, with neighbours joined where every tensor's strides allow."""
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for dim in (dim for dim in order if shape[dim] > 1):
+        size, inner = shape[dim], [strides[dim] for strides in tensors]
+        if steps and steps[-1] == [size * step for step in inner]:
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(inner)
+    return tuple(sizes or [1]), list(zip(*steps or [[1] * len(tensors)], strict=True))
+
+
+def pattern(strides: Sequence[int]) -> str:
+    """A letter for each dimension: 0 if it is broadcast, 1 if it is contiguous, and otherwise s."""
+    return "".join(str(stride) if stride < 2 else "s" for stride in strides)
+
+
+def needs_64_bits(shape: Sequence[int], tensors: Sequence[Sequence[int]]) -> bool:
+    return max(math.prod(shape), *(span(shape, strides) for strides in tensors)) > 2**31 - _OVERHANG
+
+
+def grown(shape: Shape, elements: int) -> Shape:
+    """A shape of about so many elements, and never past that, by changing its outermost long dimension.
+
+    The dimension stays as divisible as it was, up to 16, so that alignments do.
+    """
+    dim = max(range(len(shape)), key=lambda dim: min(shape[dim], 64))
+    unit = math.gcd(shape[dim], 16)
+    step = math.prod(shape) // shape[dim] * unit
+    size = unit * (elements // step if elements > math.prod(shape) else cdiv(elements, step))
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def restrided(strides: Strides, old: Shape, new: Shape) -> Strides:
+    """For the new shape, in the same order and with gaps in the same proportion."""
+    result, was, now = list(strides), 1, 1
+    for dim in reversed(outside_in(strides)):
+        if strides[dim]:
+            result[dim] = cdiv(strides[dim] * now, was)
+            was, now = strides[dim] * old[dim], result[dim] * new[dim]
+    return tuple(result)
+
+
+def is_walk(shape: Shape, *tensors: Strides) -> bool:
+    """For what was read from a file."""
+    return (
+        all(type(size) is int and size > 0 for size in shape)
+        and all(type(step) is int and step >= 0 for strides in tensors for step in strides)
+        and all(0 < len(strides) == len(shape) for strides in tensors)
+    )
+
+
+def uncovered(elements: int, dtypes: Collection[str], gpu: Gpu) -> str | None:
+    if gpu.interpreted and "bf16" in dtypes:
+        return "Triton's interpreter computes bf16 wrongly"
+    return "the kernels take up to 2^38 elements" if elements > MAX_ELEMENTS else None

@@ -61,7 +61,7 @@ def launches(tuner: Any, x: torch.Tensor) -> dict[str, timing.Runner]:
 
 
 def race(ours: timing.Runner, theirs: timing.Runner) -> list[str]:
-    ours(), theirs()
+    timing.host_us([ours, theirs], (), CALLS, 1)
     own, other = map(statistics.median, timing.host_us([ours, theirs], (), CALLS, ROUNDS))
     return [f"{own:.2f}", f"{other:.2f}", f"{own / other:.3f}"]
 

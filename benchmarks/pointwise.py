@@ -57,8 +57,14 @@ CALLS: dict[str, list[tuple[str, ...]]] = {
     "fp32 strided": [("add", f"dense {other} scalar", "fp32") for other in ("row", "transposed")],
 }
 REDUCTIONS: dict[str, list[tuple[str, int | None, str, int]]] = {
-    "reduce last": [("sum", 1, "bf16", 0), ("max", 1, "bf16", 0), ("sum", 1, "fp32", 0), ("xor", 1, "int32", 0)]
-    + [("sum", 1, "bf16", length) for length in (128, 131072)],
+    "reduce last": [
+        ("sum", 1, "bf16", 0),
+        ("max", 1, "bf16", 0),
+        ("sum", 1, "fp32", 0),
+        ("xor", 1, "int32", 0),
+        ("sum", 1, "bf16", 128),
+        ("sum", 1, "bf16", 131072),
+    ],
     "reduce other": [("sum", 0, "bf16", 0), ("sum", None, "bf16", 0)],
 }
 """How, the dimension, the dtype, and the length of a row. 0 makes the tensor square."""

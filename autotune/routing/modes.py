@@ -28,12 +28,16 @@ def is_intercepted(tensors: Iterable[Tensor | None]) -> bool:
     for tensor in tensors:
         if tensor is not None and (tensor.is_neg() or not tensor.data_ptr()):  # Autograd's zeros have no memory.
             return True
-    return bool(
-        _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
-    )
+    return is_watched()
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform or a tracer expects to see each operator."""
+    return bool(_len_torch_dispatch_stack()) or is_transformed()
+
+
+def is_transformed() -> bool:
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()
 
 
 def is_hidden(values: Iterable[Any]) -> bool:

@@ -35,7 +35,6 @@ class Bench:
         self._tuner, self._grid, self._gpu = tuner, grid, gpu
         self.copies = Copies(tuner.arg_names, args, kwargs)
         self.judge = Judge(self.copies, tolerance)
-        self._launcher = functools.cache(lambda candidate: Launcher(tuner.fn, candidate.config, device))
         self._flush = None if gpu.interpreted else torch.zeros(L2_FLUSH * gpu.l2_bytes // 4, device=device)
 
     def consult(self, reference: Reference) -> None:
@@ -102,7 +101,7 @@ class Bench:
 
     @contextlib.contextmanager
     def _prepared(self, candidate: Candidate) -> Iterator[Callable[[], Any]]:
-        launcher, arguments = self._launcher(candidate), (self.copies.args, self.copies.kwargs)
+        launcher, arguments = Launcher(self._tuner.fn, candidate.config), (self.copies.args, self.copies.kwargs)
         named = launcher.named(*arguments)
         self.copies.restore()
         self._tuner.pre_hook(named)

@@ -82,8 +82,7 @@ class Chooser:
         return self._settings.tunable_on_miss == "tune"
 
     def _loads(self, candidate: Candidate) -> bool:
-        launcher = Launcher(self._kernel.fn, candidate.config, self._device)
-        return launcher.loads(self._args, self._kwargs)
+        return Launcher(self._kernel.fn, candidate.config).loads(self._args, self._kwargs)
 
     def _failures(self, *statuses: Status) -> Sequence[Candidate]:
         trials = self._catalog.failures(self._subject, self._gpu)

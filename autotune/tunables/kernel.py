@@ -2,24 +2,24 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
-from triton.runtime import Autotuner, KernelInterface
+from triton.runtime import Autotuner, JITFunction, KernelInterface
 
-from autotune.routing.policy import Explanation
+from autotune.routing.policy import Choice, Explanation
 from autotune.routing.router import Router, calls, plans, remember, with_router
 from autotune.tunables.choosing import Chooser, dtype_of
 from autotune.tunables.judge import Reference
-from autotune.tunables.launcher import Arguments, Keywords, Launcher
+from autotune.tunables.launcher import Arguments, Keywords, Launcher, Relauncher, unstacked
 from autotune.tunables.subject import Candidate, UserKernel, configs_of
 from autotune_kernels.devices import INTERPRETING, gpu_of
 
 _current_index: Callable[[], int] = int if INTERPRETING else getattr(torch._C, "_cuda_getDevice", int)
-_NUMBERS = frozenset((int, float, bool))
 
 
 def tunable(
@@ -83,11 +83,6 @@ def tunable(
     return decorate
 
 
-class Plan(NamedTuple):
-    source: str
-    launcher: Launcher
-
-
 class Tunable(Autotuner):  # type: ignore[misc]
     """Being Triton's own class, it prunes as that does, and `torch.compile` takes it as it takes that."""
 
@@ -103,7 +98,15 @@ class Tunable(Autotuner):  # type: ignore[misc]
         self.buckets, self.reference, self.searches = buckets, reference, searches
         self.checks, self.tolerance = bool(check), None if isinstance(check, bool) else check
         self.best_config: Any = None
-        self._places = [(self.arg_names.index(each), each) for each in self.keys]
+        self._key_of = operator.itemgetter(*self.keys) if self.keys else bool
+        self._jitted, heuristics = unstacked(self.fn)
+        supplied = {*heuristics, *(name for config in self.configs for name in config.kwargs)}
+        self._blanks = {
+            name: None if each.default is each.empty else each.default
+            for name, each in self.parameters.items()
+            if name in supplied
+        }
+        self._binders: dict[int, Callable[..., Any]] = {}
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return functools.partial(self._launch, grid)
@@ -134,37 +137,56 @@ class Tunable(Autotuner):  # type: ignore[misc]
             self.nargs = None
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = len(args)
-        key = (
-            self, _current_index(),
-            *[args[place] if place < given else kwargs.get(name) for place, name in self._places],
-            *[dtype_of(x) for x in (*args, *kwargs.values()) if type(x) not in _NUMBERS],
-        )  # fmt: skip
-        plan = plans.get(key) or with_router(lambda router: self._first_plan(router, key, grid, args, kwargs))
-        if plan is None:
+        """The part that every launch takes, where each tenth of a microsecond shows."""
+        index = _current_index()
+        try:
+            bound, specialisation, options = self._binders[index](*args, **kwargs, **self._blanks)
+        except (KeyError, TypeError):  # A first launch; or wrong arguments, which Triton has better words for.
+            key = None
+        else:
+            key = (self, index, self._key_of(bound), str(options) if options else None, *specialisation)
+            if relauncher := plans.get(key):
+                calls[relauncher.source] += 1
+                self.best_config = relauncher.config
+                return relauncher.launch(grid, args, kwargs, bound)
+        return self._launch_slowly(key, grid, args, kwargs)
+
+    def _launch_slowly(self, warm_key: Hashable, grid: Any, args: Arguments, kwargs: Keywords) -> Any:
+        device = _current_device()
+        if (gpu := gpu_of(device)) is None:  # One that we do not know, such as AMD's.
             return super().run(*args, grid=grid, warmup=False, **kwargs)
-        source, launcher = plan
+        given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+        dtypes = (dtype_of(given.get(name)) for name in self.arg_names)
+        key = (self, device, *map(given.get, self.keys), *dtypes)
+
+        def planned(router: Router) -> tuple[str, Launcher]:
+            if key not in plans:
+                choice = Chooser(self, router, gpu, device, args, kwargs).choose(grid)
+                assert isinstance(choice.config, Candidate)
+                launcher = Launcher(self.fn, choice.config.config)
+                self._welcome(key, launcher, choice, args, kwargs)
+                if choice.miss and router.settings.tunable_on_miss == "tune":  # In a capture, so to be met again.
+                    return choice.source, launcher
+                remember(key, (choice.source, launcher))
+            source, launcher = plans[key]
+            if warm_key:
+                remember(warm_key, Relauncher(launcher, source, device.index))
+            elif isinstance(self._jitted, JITFunction):
+                self._binders[device.index] = self._jitted.device_caches[device.index][-1]
+            return source, launcher
+
+        source, launcher = with_router(planned)
         calls[source] += 1
         self.best_config = launcher.config
         return launcher(grid, args, kwargs)
 
-    def _first_plan(self, router: Router, key: Hashable, grid: Any, args: Arguments, kwargs: Keywords) -> Plan | None:
-        """None on a device that we do not know, such as AMD's."""
-        device = _current_device()
-        if key in plans or (gpu := gpu_of(device)) is None:
-            return plans.get(key)
-        choice = Chooser(self, router, gpu, device, args, kwargs).choose(grid)
-        assert isinstance(choice.config, Candidate)
-        plan = Plan(choice.source, Launcher(self.fn, choice.config.config, device))
+    def _welcome(self, key: Hashable, launcher: Launcher, choice: Choice, args: Arguments, kwargs: Keywords) -> None:
         if key not in self.cache and len(self.configs) > 1:
             # Triton resets the caller's own tensors at a key's first launch, and programs have come to rely on it.
-            self.pre_hook(plan.launcher.named(args, kwargs), reset_only=True)
+            self.pre_hook(launcher.named(args, kwargs), reset_only=True)
             if triton.knobs.autotuning.print:
                 print(f"{self.subject.name} runs with {choice.config}: {choice.reason}")
-        self.cache[key] = plan.launcher.config
-        if not (choice.miss and router.settings.tunable_on_miss == "tune"):  # A miss in a capture is met again.
-            remember(key, plan)
-        return plan
+        self.cache[key] = launcher.config
 
 
 def _current_device() -> torch.device:

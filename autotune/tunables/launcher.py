@@ -1,19 +1,14 @@
-"""Launching a user's kernel with one config, in less than half the host time that Triton takes.
-
-Triton's own binder still says what the arguments specialise on, so that this picks the binary that Triton would. What
-is saved is the layers of keyword arguments, the options, and the metadata for hooks that nobody has set.
-"""
+"""Launching a user's kernel with one config: as Triton does, or again in half the host time."""
 
 import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 import triton
 from triton.runtime.autotuner import Heuristics
-from triton.runtime.jit import JITFunction
 
 from autotune_kernels.devices import INTERPRETING
+from autotune_kernels.entry import Entry, entry_of
 from autotune_kernels.interpreter import interpreting
 
 Arguments = tuple[Any, ...]
@@ -22,27 +17,29 @@ Keywords = dict[str, Any]
 _runtime = triton.knobs.runtime
 
 
-class Launcher:
-    """For the device that is current when it is made, and whenever it is called."""
+def unstacked(kernel: Any) -> tuple[Any, dict[str, Callable[[Keywords], Any]]]:
+    """What is beneath any `@triton.heuristics`, and their functions in the order they run in."""
+    heuristics: dict[str, Callable[[Keywords], Any]] = {}
+    while type(kernel) is Heuristics:
+        heuristics, kernel = heuristics | kernel.values, kernel.fn
+    return kernel, heuristics
 
-    def __init__(self, kernel: Any, config: Any, device: torch.device) -> None:
-        self.config, self._kernel, self._knobs, self._device = config, kernel, config.all_kwargs(), device.index
-        self._heuristics: list[tuple[str, Callable[[Keywords], Any]]] = []
-        while type(kernel) is Heuristics:
-            self._heuristics += kernel.values.items()
-            kernel = kernel.fn
-        self._jitted = kernel
-        self._constants = {name: value for name, value in self._knobs.items() if name in kernel.arg_names}
-        self._binder = kernel.device_caches[device.index][-1] if isinstance(kernel, JITFunction) else None
-        self._binaries: dict[Hashable, tuple[Any, ...]] = {}
+
+class Launcher:
+    def __init__(self, kernel: Any, config: Any) -> None:
+        self.kernel, self.config, self.knobs = kernel, config, config.all_kwargs()
 
     def named(self, args: Arguments, kwargs: Keywords) -> Keywords:
-        """As hooks and heuristics see the arguments."""
-        return dict(zip(self._jitted.arg_names, args, strict=False), **kwargs, **self._knobs)
+        """As hooks see the arguments."""
+        return dict(zip(self.kernel.arg_names, args, strict=False), **kwargs, **self.knobs)
 
     def loads(self, args: Arguments, kwargs: Keywords) -> bool:
+        if (
+            self.config.pre_hook
+        ):  # It may set a descriptor's block, without which nothing compiles, or write to a tensor.
+            return True
         try:
-            compiled = self._kernel.run(*args, grid=None, warmup=True, **kwargs, **self._knobs)
+            compiled = self.kernel.run(*args, grid=None, warmup=True, **kwargs, **self.knobs)
             return compiled is None or bool(compiled.run)  # Reading that loads it. The interpreter compiles nothing.
         except triton.TritonError:
             return False
@@ -50,33 +47,66 @@ class Launcher:
     def __call__(self, grid: Any, args: Arguments, kwargs: Keywords) -> Any:
         if self.config.pre_hook:
             self.config.pre_hook(self.named(args, kwargs))
-        if self._binder is None or self._is_watched():
-            with interpreting() if INTERPRETING else contextlib.nullcontext():
-                return self._kernel.run(*args, grid=grid, warmup=False, **kwargs, **self._knobs)
-        if self._heuristics:
-            known, kwargs = self.named(args, kwargs), dict(kwargs)
-            for name, heuristic in self._heuristics:
-                known[name] = kwargs[name] = heuristic(known)
+        return self.unhooked(grid, args, kwargs)
 
-        bound, specialisation, options = self._binder(*args, **kwargs, **self._constants)
-        key = (*specialisation, str(options) if options else None)
-        if not (binary := self._binaries.get(key)):
-            compiled = self._jitted.run(*args, grid=grid, warmup=False, **kwargs, **self._knobs)
-            if compiled is not None:
-                stream = triton.runtime.driver.active.get_current_stream
-                self._binaries[key] = compiled, compiled.run, compiled.function, compiled.packed_metadata, stream
+    def unhooked(self, grid: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with interpreting() if INTERPRETING else contextlib.nullcontext():
+            return self.kernel.run(*args, grid=grid, warmup=False, **kwargs, **self.knobs)
+
+
+class Relauncher:
+    """For arguments that Triton's own binder has found to specialise alike, on one device.
+
+    It picks the binary that Triton would. What it saves is the layers of keyword arguments, the options, and the
+    metadata for hooks that nobody has set.
+    """
+
+    def __init__(self, launcher: Launcher, source: str, device: int) -> None:
+        self.source, self.config, self._launcher, self._device = source, launcher.config, launcher, device
+        self._jitted, heuristics = unstacked(launcher.kernel)
+        parameters = {each.name: each for each in self._jitted.params}
+        self._heuristics = [(name, heuristic, name in parameters) for name, heuristic in heuristics.items()]
+        self._constants = {name: value for name, value in launcher.knobs.items() if name in parameters}
+        self._varies = bool(heuristics or self.config.pre_hook)
+        # A hook may change a descriptor's block, and a heuristic may give an argument that is specialised on.
+        unsettled = any(name in parameters and not parameters[name].is_constexpr for name in heuristics)
+        self._rebind = self._jitted.device_caches[device][-1] if unsettled or self.config.pre_hook else None
+        self._stream = triton.runtime.driver.active.get_current_stream
+        self._binaries: dict[Hashable, tuple[Any, Entry]] = {}
+
+    def launch(self, grid: Any, args: Arguments, kwargs: Keywords, bound: Keywords) -> Any:
+        """`bound` has every parameter in order, with anything in those that configs and heuristics set."""
+        bound |= self._constants
+        variant = self._settle(bound, kwargs) if self._varies else None
+        binary = self._binaries.get(variant)
+        # Triton may have more to do than launch: call a profiler's hooks, or raise that a global has changed.
+        on_enter, on_exit, jitted = _runtime.launch_enter_hook, _runtime.launch_exit_hook, self._jitted
+        hooked = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit) or jitted.pre_run_hooks
+        if binary is None or hooked or (jitted.used_global_vals and self._a_global_has_changed()):
+            compiled = self._launcher.unhooked(grid, args, kwargs)
+            if binary is None and compiled is not None:
+                self._binaries[variant] = compiled, entry_of(compiled)
             return compiled
-        compiled, run, function, metadata, stream = binary
+        compiled, (launch, fixed, packed) = binary
         sizes = (*(grid(bound) if callable(grid) else grid), 1, 1)
-        run(*sizes[:3], stream(self._device), function, metadata, None, None, None, *bound.values())
+        if packed:
+            launch(sizes[0], sizes[1], sizes[2], self._stream(self._device), *fixed, tuple(bound.values()))
+        else:
+            launch(sizes[0], sizes[1], sizes[2], self._stream(self._device), *fixed, *bound.values())
         return compiled
 
-    def _is_watched(self) -> bool:
-        """Whether Triton has more to do than launch: call a profiler's hooks, or raise that a global has changed."""
-        for (name, _), (value, scope) in self._jitted.used_global_vals.items():
-            if scope.get(name) is not value:
-                return True
-        on_enter, on_exit = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-        return bool(
-            self._jitted.pre_run_hooks or getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
-        )
+    def _settle(self, bound: Keywords, kwargs: Keywords) -> Hashable:
+        """Run the config's hook and the heuristics. Returns what more the binary depends on."""
+        known, variant = {**bound, **kwargs, **self._launcher.knobs}, []
+        if self.config.pre_hook:
+            self.config.pre_hook(known)
+        for name, heuristic, is_parameter in self._heuristics:
+            known[name] = value = heuristic(known)
+            if is_parameter:
+                bound[name] = value
+            if not (is_parameter and self._rebind):
+                variant.append(value)
+        return (*variant, *self._rebind(*bound.values())[1]) if self._rebind else tuple(variant)
+
+    def _a_global_has_changed(self) -> bool:
+        return any(scope.get(name) is not value for (name, _), (value, scope) in self._jitted.used_global_vals.items())

@@ -17,6 +17,7 @@ from autotune_kernels import scratch
 from autotune_kernels.arguments import Factor, Late, Scalar, leaves
 from autotune_kernels.call import SCRATCH, KernelCall
 from autotune_kernels.devices import INTERPRETING
+from autotune_kernels.entry import entry_of
 from autotune_kernels.interpreter import interpreted_launch
 from autotune_kernels.parameters import Parameters, parameters_at
 
@@ -59,17 +60,16 @@ def compiled_launch(call: KernelCall, device: int, current_stream: Callable[[int
     compiled = call.compile()
     parameters = Parameters(call.arguments, compiled)
     loaded = _load(compiled, tuple(parameters.types))
-    run, function = loaded.run, loaded.function  # In this order: the first loads the binary.
     warps, _, shared = loaded.packed_metadata
-    programs, metadata, size = call.programs // call.cluster, (warps, call.cluster, shared), call.scratch
-    read = _reader(call)
+    run, fixed, packed = entry_of(loaded, (warps, call.cluster, shared))
+    programs, size, read = call.programs // call.cluster, call.scratch, _reader(call)
 
     def launch(*values: Any) -> None:
         stream = current_stream(device)
         if size is not None:
             values += scratch.workspace_for(size, device, stream).tensors
         own = parameters_at(parameters, *read(values))
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *own)  # No hooks, and no metadata for them.
+        run(programs, 1, 1, stream, *fixed, *((own,) if packed else own))
 
     return launch
 

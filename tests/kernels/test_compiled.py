@@ -163,8 +163,11 @@ def test_a_bound_launch_sends_the_driver_what_triton_would(with_fake_driver, con
         assert ours == theirs
 
 
-def test_a_tunables_warm_launch_sends_the_driver_what_triton_would(with_fake_driver):
-    assert calling(with_fake_driver, compiling.tunable_launches)(H100) == ([True] * 4, 4)
+@pytest.mark.parametrize("heuristics", ["nothing", "a constant", "an argument and an option"])
+def test_a_tunables_warm_launch_sends_the_driver_what_triton_would(with_fake_driver, heuristics):
+    theirs, ours = zip(*calling(with_fake_driver, compiling.tunable_launches)(H100, heuristics), strict=True)
+    assert len(set(theirs)) == 6
+    assert ours == theirs
 
 
 def favourites(task, gpu):

@@ -9,13 +9,14 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from autotune.tunables.launcher import Launcher
+from autotune.tunables import kernel as tunables
 from autotune_kernels import launch, scratch
 from autotune_kernels.arguments import filled
 from autotune_kernels.gemm.op import GEMM
@@ -68,29 +69,43 @@ def launches(problem, config, gpu):
     return seen
 
 
-def tunable_launches(gpu):
+def tunable_launches(gpu, stacked):
     """What the fake driver is sent for a user's kernel, by Triton and by our warm launch, for unlike arguments."""
     library, seen, memory = fake_driver(gpu), [], torch.zeros(100)
-    kernel = triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})(scale)
-    ours = Launcher(kernel, triton.Config({"BLOCK": 32}, num_warps=2), torch.device("cuda", 0))
+    tunables._current_index, tunables.gpu_of = lambda: 0, lambda device: gpu
+    tunables._current_device = lambda: torch.device("cuda", 0)
+    heuristics = {
+        "nothing": {},
+        "a constant": {"EVEN": lambda named: named["n"] % named["BLOCK"] == 0},
+        "an argument and an option": {
+            "step": lambda named: named["n"] % 5,
+            "maxnreg": lambda named: 32 + named["n"] % 3 * 8,
+        },
+    }[stacked]
+    inner, configs = triton.heuristics(heuristics)(scale), [triton.Config({"BLOCK": 32}, num_warps=2)]
+    ours, theirs = tunables.tunable(configs)(inner), triton.autotune(configs, [])(inner)
 
     def grid(meta):
         return triton.cdiv(meta["n"], meta["BLOCK"]), 2
 
-    for x, n, factor in ((memory, 64, 0.5), (memory, 1, 2.0), (memory[1:], 65, 3), (memory.half(), 2**31, 1.0)):
+    cases = (memory, 64, 0.5), (memory, 96, 0.1), (memory, 80, 2.0), (memory, 1, 2.0), (memory[1:], 65, 3)
+    for x, n, factor in (*cases, (memory.half(), 2**31, 1.0)):
         library.expect(b"")
-        library.expect(bytes(_parameter_sizes(ours(grid, (x, n), {"factor": factor}).asm["ptx"])))
-        kernel[grid](x, n, factor, BLOCK=32, num_warps=2)
-        theirs = library.last_launch()
-        ours(grid, (x, n), {"factor": factor})
-        seen.append(theirs == library.last_launch() != b"")
-    return seen, len(ours._binaries)
+        for _ in range(3):
+            ptx = ours[grid](x, n, factor=factor).asm["ptx"]
+        library.expect(bytes(_parameter_sizes(ptx)))
+        theirs[grid](x, n, factor=factor)
+        expected = library.last_launch()
+        with mock.patch.object(scale, "run", side_effect=AssertionError("the launch was not a warm one")):
+            ours[grid](x, n, factor=factor)
+        seen.append((expected, library.last_launch()))
+    return seen
 
 
 @triton.jit
-def scale(x_ptr, n, factor, BLOCK: tl.constexpr, EVEN: tl.constexpr):
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x_ptr + offsets, tl.load(x_ptr + offsets, offsets < n) * factor, offsets < n)
+def scale(x_ptr, n, factor, BLOCK: tl.constexpr, step=1, EVEN: tl.constexpr = False):
+    offsets = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)) * step
+    tl.store(x_ptr + offsets, tl.load(x_ptr + offsets, offsets < n) * factor + EVEN, offsets < n)
 
 
 def _parameter_sizes(ptx):

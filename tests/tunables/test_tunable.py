@@ -120,7 +120,7 @@ def test_keys_dtypes_and_buckets_tell_winners_apart(db):
 
 def test_a_warm_launch_picks_the_binary_that_suits_its_arguments():
     kernel, memory = autotune.tunable(blocks(64, 128))(double), randn(1000)
-    for _ in range(2):
+    for _ in range(4):
         for x in (memory[:256], memory[:1], memory[:17], memory[1:257]):
             doubled(kernel, len(x), x=x)
 
@@ -240,8 +240,9 @@ def test_descriptors_are_copied_and_a_configs_hook_sets_their_blocks():
         x.store([tl.program_id(0) * BLOCK], x.load([tl.program_id(0) * BLOCK]) + 1)
 
     x = zeros()
-    for expected in (1, 2, 3):
-        dispatch.configure()
+    for expected in range(1, 7):
+        if expected == 2:
+            dispatch.configure()
         kernel[grid](TensorDescriptor.from_tensor(x, [1]), N)
         assert x.eq(expected).all()
 
@@ -270,7 +271,7 @@ def test_it_stacks_with_heuristics(outside):
     tunable = autotune.tunable(blocks(64, 128))
     heuristics = triton.heuristics({"EVEN": lambda named: named["n"] % (128 if outside else named["BLOCK"]) == 0})
     kernel, x = heuristics(tunable(kernel)) if outside else tunable(heuristics(kernel)), zeros(1)
-    for n, expected in ((256, 2), (48, 1), (512, 2), (80, 1)):
+    for n, expected in ((256, 2), (48, 1), (512, 2), (80, 1)) * 3:
         kernel[grid](x, n)
         assert x.item() == expected
 
@@ -424,7 +425,8 @@ def test_a_real_clock_finds_the_faster_config_and_allows_for_tf32():
 @needs_gpu
 def test_a_profilers_hook_and_torch_compile_see_the_launch():
     kernel, seen = autotune.tunable(blocks(64, 128))(double), []
-    doubled(kernel), doubled(kernel)
+    for _ in range(4):
+        doubled(kernel)
     triton.knobs.runtime.launch_enter_hook.add(seen.append)
     try:
         doubled(kernel)
@@ -435,7 +437,7 @@ def test_a_profilers_hook_and_torch_compile_see_the_launch():
     @torch.compile(fullgraph=True)
     def compiled(x):
         y = torch.empty_like(x)
-        kernel[grid](x, y, N)
+        kernel[grid](x, y, N, FAULT=0)
         return y + 1
 
     assert compiled(zeros() + 2).eq(5).all()

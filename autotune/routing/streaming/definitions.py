@@ -42,6 +42,8 @@ def _selects(dtype: torch.dtype, condition: Any, x: Any, y: Any) -> bool:
 
 def _alike(x: Tensor, low: Any, high: Any) -> tuple[Tensor, Any, Any]:
     """PyTorch takes two tensors as bounds or two numbers, and not one of each."""
+    if type(low) is type(high):
+        return x, low, high
     tensor, number = (low, high) if isinstance(low, Tensor) else (high, low)
     if not (isinstance(tensor, Tensor) and isinstance(number, int | float)):
         return x, low, high

@@ -1,7 +1,9 @@
 """What a call does, for one combination of shapes, strides and dtypes. Worked out on the first such call."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -36,7 +38,12 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     try:
         if not all(map(modes.is_strided, tensors)):
             raise NoKernelError("our kernels take only plain, dense tensors")
+        lazy = {place for place, each in enumerate((*call.values, *call.outs)) if _is_lazy(each)}
+        if lazy and (max(lazy) >= len(call.values) or not operation.needs_kernel(call, router.settings.invariant)):
+            raise NoKernelError(modes.INTERCEPTED)
         posed = operation.pose(call, router.settings)
+        if lazy:
+            posed = functools.partial(with_copies, lazy)
     except NoKernelError as error:
         return declined(router, call, str(error))
     if not isinstance(posed, Posed):
@@ -71,6 +78,15 @@ def declined(router: Router, call: Call, reason: str) -> Plan:
     return Plan(Choice(TORCH, reason))
 
 
+def with_copies(places: Container[int], call: Call) -> Call:
+    return call._replace(values=tuple(x.clone() if place in places else x for place, x in enumerate(call.values)))
+
+
+def _is_lazy(value: object) -> bool:
+    """Whether it is a tensor whose values are not in its memory: a negated view, or autograd's zeros."""
+    return isinstance(value, Tensor) and bool(value.numel()) and (value.is_neg() or value._is_zerotensor())
+
+
 def _nothing(*_: object) -> None:
     pass
 
@@ -79,9 +95,9 @@ def _computer(posed: Posed, launch: Launch, device: torch.device) -> Callable[..
     empty, results, feed = allocator(device), posed.results, posed.feed
     single = len(results) == 1
 
-    def compute(values: Values, outs: Sequence[Tensor] = ()) -> Any:
-        outs = outs or [empty(*each) for each in results]
+    def compute(values: Values, outs: tuple[Tensor, ...] = ()) -> Any:
+        outs = outs or tuple(starmap(empty, results))
         launch(*(feed(values) if feed else values), *outs)
-        return outs[0] if single else tuple(outs)
+        return outs[0] if single else outs
 
     return on_device(compute, device)

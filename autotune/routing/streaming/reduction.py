@@ -32,7 +32,7 @@ def reduce(x: Tensor, how: str, dim: int | None = None) -> Call:
     if how in BITWISE and (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"how={how!r} takes integers or bools; got {x.dtype}")
     if dim is not None:
-        dim, rank = operator.index(dim), max(x.dim(), 1)
+        dim, rank = operator.index(dim), x.dim() or 1
         if not -rank <= dim < rank:
             raise IndexError(f"dim must be from {-rank} to {rank - 1}; got {dim}")
         dim = dim % rank if x.dim() else None

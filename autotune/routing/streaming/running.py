@@ -8,10 +8,9 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor, get_default_dtype
 from torch._C import is_grad_enabled
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from autotune.routing.modes import INTERCEPTED, is_hidden, is_intercepted
+from autotune.routing.modes import INTERCEPTED, PLAIN, is_transformed, is_watched
 from autotune.routing.policy import TORCH, Choice, Explanation
 from autotune.routing.router import (
     Router,
@@ -24,9 +23,9 @@ from autotune.routing.router import (
     with_router,
 )
 from autotune.routing.streaming.gradients import Recorded
-from autotune.routing.streaming.operation import Call
+from autotune.routing.streaming.operation import Call, Values
 from autotune.routing.streaming.overlap import entangled
-from autotune.routing.streaming.plan import Plan, declined, make_plan
+from autotune.routing.streaming.plan import Plan, declined, make_plan, with_copies
 
 P = ParamSpec("P")
 
@@ -52,36 +51,35 @@ def run(call: Call) -> Any:
     if (operation, options) in torch_shapes:
         calls[TORCH] += 1
         return operation.eager(call)
+    # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
+    key: list[Any] = [operation, options, len(outs), is_grad_enabled(), get_default_dtype()]
     try:
-        # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
-        key: Any = (
-            operation, options, is_grad_enabled(), get_default_dtype(), len(values),
-            *[
-                (type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad)
-                if isinstance(x, Tensor) else type(x)
-                for x in values + outs
-            ],
-        )  # fmt: skip
-    except RuntimeError:  # Nested, sparse, or batched by vmap.
-        return _hand_over(call, "our kernels take only plain, dense tensors")
-    plan = plans.get(key) or _first_plan(key, call)
+        for x in values + outs:
+            kind = type(x)
+            if kind in PLAIN:
+                address = x.data_ptr()
+                key += x.shape, x.stride(), x.dtype, x.device, address & 15, not address, x.requires_grad, x.is_neg()
+            else:
+                key.append(kind)
+    except RuntimeError:
+        return _hand_over(call, "our kernels take only plain, dense tensors, and not those of vmap")
+    plan = plans.get(whole := tuple(key)) or _first_plan(whole, call)
 
     if plan.compute is None or (plan.choice.graphs_only and not capturing(plan.device)):
         if plan.redirect:
             return run(plan.redirect(call))
         calls[TORCH] += 1
         return operation.eager(call)
-    if is_intercepted([x for x in values + outs if isinstance(x, Tensor)]) and plan.choice.config:
-        if reason := _obstacle(call):
-            return _hand_over(call, reason)
-        if any(lazy := [isinstance(x, Tensor) and _is_lazy(x) for x in values]):
-            return run(_with_copies(call, {index for index, each in enumerate(lazy) if each}))
-    if plan.limits and not _within_limits(plan, call):
+    if is_watched() and _is_obstructed(call):
+        return _hand_over(call, INTERCEPTED)
+    if plan.limits and not _within_limits(plan, values):
         return _hand_over(call, _OUT_OF_RANGE)
     if outs:
         return _into(plan, call)
     calls[plan.choice.source] += 1
-    return Recorded.apply(call, plan.compute, *values) if plan.needs_grad else plan.compute(values)  # type: ignore[no-untyped-call]
+    if plan.needs_grad:
+        return Recorded.apply(call, plan.compute, *values)  # type: ignore[no-untyped-call]
+    return plan.compute(values)
 
 
 _untraced = torch.compiler.disable(run)
@@ -89,11 +87,11 @@ _untraced = torch.compiler.disable(run)
 
 def explain(call: Call) -> Explanation:
     def explained(router: Router) -> Explanation:
-        plan = declined(router, call, reason) if (reason := _obstacle(call)) else make_plan(router, call, load=False)
+        plan = declined(router, call, INTERCEPTED) if _is_obstructed(call) else make_plan(router, call, load=False)
         if plan.redirect:  # Which may resize an out, so it gets stand-ins.
             outs = tuple(each.new_empty(0) if not each.numel() else torch.empty_like(each) for each in call.outs)
             return explain(plan.redirect(call._replace(outs=outs)))
-        choice = plan.choice if _within_limits(plan, call) else Choice(TORCH, _OUT_OF_RANGE)
+        choice = plan.choice if _within_limits(plan, call.values) else Choice(TORCH, _OUT_OF_RANGE)
         return router.explain(choice, plan.device)
 
     return with_router(explained)
@@ -103,8 +101,8 @@ def _first_plan(key: Hashable, call: Call) -> Plan:
     def planned(router: Router) -> Plan:
         if key in plans:  # Another thread has just made it.
             return plans[key]  # type: ignore[no-any-return]
-        if reason := _obstacle(call):
-            return declined(router, call, reason)
+        if _is_obstructed(call):
+            return declined(router, call, INTERCEPTED)
         plan = make_plan(router, call)
         if not router.is_provisional(plan.choice, plan.device):
             remember(key, plan, (call.operation, call.options) if plan.never_ours else None)
@@ -113,24 +111,14 @@ def _first_plan(key: Hashable, call: Call) -> Plan:
     return with_router(planned)
 
 
-def _obstacle(call: Call) -> str | None:
-    """What PyTorch has to do beyond computing. Like a bare kernel, a user's op runs unseen by a dispatch mode."""
-    if call.operation.op.built_in:
-        return INTERCEPTED if is_hidden((*call.values, *call.outs)) else None
-    lazy_out = any(isinstance(each, Tensor) and each.is_neg() for each in call.outs)
-    transformed = (
-        forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    )
-    return INTERCEPTED if transformed or lazy_out else None
+def _is_obstructed(call: Call) -> bool:
+    """Like a bare kernel, a user's op runs unseen by a dispatch mode. A transform would get a wrong result."""
+    return is_watched() if call.operation.op.built_in else is_transformed()
 
 
-def _is_lazy(tensor: Tensor) -> bool:
-    return tensor.is_neg() or not tensor.data_ptr()
-
-
-def _within_limits(plan: Plan, call: Call) -> bool:
+def _within_limits(plan: Plan, values: Values) -> bool:
     for place, low, high in plan.limits:
-        value = call.values[place]
+        value = values[place]
         if not low <= value <= high and (isinstance(value, int) or math.isfinite(value)):
             return False
     return True
@@ -142,16 +130,12 @@ def _hand_over(call: Call, reason: str) -> Any:
     return call.operation.eager(call)
 
 
-def _with_copies(call: Call, places: set[int]) -> Call:
-    return call._replace(values=tuple(x.clone() if index in places else x for index, x in enumerate(call.values)))
-
-
 def _into(plan: Plan, call: Call) -> Any:
     assert plan.compute is not None
-    if not torch.is_inference_mode_enabled() and any(each.is_inference() for each in call.outs):
+    if any(map(Tensor.is_inference, call.outs)) and not torch.is_inference_mode_enabled():
         return _hand_over(call, "an inference tensor cannot be updated outside inference mode")
     if places := entangled(call, plan.hazards):
-        return run(_with_copies(call, places))
+        return run(with_copies(places, call))
     calls[plan.choice.source] += 1
     torch.autograd.graph.increment_version(call.outs)
     return plan.compute(call.values, call.outs)

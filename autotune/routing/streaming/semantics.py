@@ -22,7 +22,7 @@ def promoted(values: Sequence[Any]) -> torch.dtype:
     ranks: list[list[torch.dtype]] = [[], [], []]
     for value in values:
         if isinstance(value, Tensor):
-            ranks[value.dim() == 0].append(value.dtype)
+            ranks[0 if value.dim() else 1].append(value.dtype)
         else:
             ranks[2].append(_number_type(value))
     dtypes = [functools.reduce(torch.promote_types, each) for each in ranks if each]

@@ -7,6 +7,8 @@ Dims = tuple[int, ...] | int | None
 
 
 def reduce(x: Tensor, how: str, dim: Dims = None, out: Tensor | None = None) -> Tensor:
+    if how == "sum" and out is None and not torch._C._is_any_autocast_enabled():
+        return x.sum(dim)
     if how == "sum":  # With its dtype spelled out, autocast leaves it alone.
         return torch.sum(x, dim, dtype=x.dtype if x.is_floating_point() or x.is_complex() else torch.int64, out=out)
     if how in ("max", "min"):

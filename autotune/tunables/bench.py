@@ -33,7 +33,7 @@ class Bench:
     ) -> None:  # fmt: skip
         """`tuner` is a `triton.runtime.Autotuner`, for its kernel and its hooks."""
         self._tuner, self._grid, self._gpu = tuner, grid, gpu
-        self.copies = Copies(tuner.arg_names, args, kwargs)
+        self.copies = Copies(tuner.arg_names, args, kwargs, guarded=tuner.restore_value)
         self.judge = Judge(self.copies, tolerance)
         self._flush = None if gpu.interpreted else torch.zeros(L2_FLUSH * gpu.l2_bytes // 4, device=device)
 
@@ -102,7 +102,7 @@ class Bench:
     @contextlib.contextmanager
     def _prepared(self, candidate: Candidate) -> Iterator[Callable[[], Any]]:
         launcher, arguments = Launcher(self._tuner.fn, candidate.config), (self.copies.args, self.copies.kwargs)
-        named = launcher.named(*arguments)
+        named = launcher.named(self._grid, *arguments)
         self.copies.restore()
         self._tuner.pre_hook(named)
         try:
@@ -110,4 +110,7 @@ class Bench:
         except Exception as error:
             self._tuner.post_hook(named, exception=error)
             raise
-        self._tuner.post_hook(named, exception=None)
+        else:
+            self._tuner.post_hook(named, exception=None)
+        finally:
+            self.copies.restore_guarded()

@@ -19,16 +19,19 @@ if TYPE_CHECKING:
     from autotune.tunables.kernel import Tunable
     from autotune.tuning.ledger import Ledger
 
+_RETRY = "To try again, change the kernel or delete its crashed trials from the database"
+
 
 class Chooser:
     """For one launch. Use it within `with_router`."""
 
     def __init__(
-        self, kernel: Tunable, router: Router, gpu: Gpu, device: torch.device, args: Arguments, kwargs: Keywords
-    ) -> None:
+        self, kernel: Tunable, router: Router, gpu: Gpu, device: torch.device, grid: Any, args: Arguments,
+        kwargs: Keywords,
+    ) -> None:  # fmt: skip
         self._kernel, self._subject, self._gpu, self._device = kernel, kernel.subject, gpu, device
-        self._settings, self._catalog, self._args, self._kwargs = router.settings, router.catalog, args, kwargs
-        self._candidates = {each: each for each in map(Candidate.of, kernel.pruned(args, kwargs))}
+        self._settings, self._catalog, self._launch = router.settings, router.catalog, (grid, args, kwargs)
+        self._candidates = {each: each for each in map(Candidate.of, kernel.pruned(grid, args, kwargs))}
         self._case = Case(_bucket(kernel, dict(zip(kernel.arg_names, args, strict=False)) | kwargs))
 
     def look_up(self, *, load: bool) -> Choice:
@@ -53,13 +56,13 @@ class Chooser:
         self._case = Case(f"{self._case.bucket.partition(' among=')[0]} among={digest:08x}")
         return self.look_up(load=load)
 
-    def choose(self, grid: Any) -> Choice:
+    def choose(self) -> Choice:
         choice = self.look_up(load=True)
         if choice.miss and self._settings.tunable_on_miss == "error":
             raise no_winner(self._subject, self._case, choice.reason)
         if choice.miss and self._tunes and not capturing(self._device):
             try:
-                winner = self._tune(grid)
+                winner = self._tune()
             except torch.OutOfMemoryError:
                 reason = f"there is no memory for copies of the arguments of {self._subject.name}, so it is not tuned"
                 self._catalog.warn_once(self._subject, reason)
@@ -82,13 +85,13 @@ class Chooser:
         return self._settings.tunable_on_miss == "tune"
 
     def _loads(self, candidate: Candidate) -> bool:
-        return Launcher(self._kernel.fn, candidate.config).loads(self._args, self._kwargs)
+        return Launcher(self._kernel.fn, candidate.config).loads(*self._launch)
 
     def _failures(self, *statuses: Status) -> Sequence[Candidate]:
         trials = self._catalog.failures(self._subject, self._gpu)
         return [Candidate(tuple(each.config.items())) for each in trials if each.status in statuses]
 
-    def _tune(self, grid: Any) -> Winner:
+    def _tune(self) -> Winner:
         # These bring in Optuna and scikit-learn, which a process that finds its winners never needs.
         from autotune.tunables import session
         from autotune.tunables.bench import Bench
@@ -102,11 +105,11 @@ class Chooser:
                 return winner
             fatal = self._failures(Status.CRASHED)
             if not (candidates := [each for each in self._candidates if each not in fatal]):
-                raise RuntimeError(
-                    f"every config of {self._subject.name} has crashed a process before. Mend the kernel, or to try "
-                    "them again, delete its trials from the database"
-                )
-            bench = Bench(kernel, grid, self._args, self._kwargs, kernel.tolerance, self._gpu, self._device)
+                raise RuntimeError(f"every config of {self._subject.name} has crashed a process before. {_RETRY}")
+            if skipped := [str(each) for each in self._candidates if each in fatal]:
+                reason = f"a process ended while it tried {self._subject.name} with {'; '.join(skipped)}"
+                self._catalog.warn_once((self._subject, "fatal"), f"{reason}, so that is skipped. {_RETRY}")
+            bench = Bench(kernel, *self._launch, kernel.tolerance, self._gpu, self._device)
             if kernel.reference:
                 bench.consult(kernel.reference)
             held = Contest(self._subject, self._case, self._gpu, bench, ledger)

@@ -48,9 +48,8 @@ class Contest:
             with self._attempt(voter):
                 if len(self._outcomes) == voters.index(voter):  # The first to run.
                     with self._bench.ran(voter):
-                        idle = not copies.changed()
-                    if idle:  # The outputs hold its answer already, so a config that wrote nothing would agree.
-                        copies.disturb(list(copies.memories.values()))
+                        stale = judge.stale_floats()
+                    copies.disturb(stale)
                 with self._bench.ran(voter):
                     if not lead:
                         judge.believe_last_run()

@@ -71,8 +71,10 @@ def tunable(
     def decorate(fn: Any) -> Tunable:
         if not isinstance(fn, KernelInterface):
             raise TypeError(f"@autotune.tunable goes above @triton.jit or @triton.heuristics; got {fn!r}")
-        if unknown := [each for each in keys if each not in fn.arg_names]:
-            raise ValueError(f"the key {unknown[0]!r} is not a parameter; those are {', '.join(fn.arg_names)}")
+        if unknown := [each for each in buckets if each not in fn.arg_names]:
+            raise ValueError(
+                f"bucket names {unknown[0]!r}, which is not a parameter; those are {', '.join(fn.arg_names)}"
+            )
         kernel = Tunable(
             fn, fn.arg_names, configs_of(space, fn.arg_names) if space else list(configs or ()), keys, reset_to_zero,
             restore_value, pre_hook=pre_hook, post_hook=post_hook, prune_configs_by=prune_configs_by, do_bench=do_bench,
@@ -98,6 +100,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         self.buckets, self.reference, self.searches = buckets, reference, searches
         self.checks, self.tolerance = bool(check), None if isinstance(check, bool) else check
         self.best_config: Any = None
+        self.keys: list[str] = [each for each in self.keys if each in self.parameters]  # Older Tritons allow others.
         self._key_of = operator.itemgetter(*self.keys) if self.keys else bool
         self._jitted, heuristics = unstacked(self.fn)
         supplied = {*heuristics, *(name for config in self.configs for name in config.kwargs)}
@@ -120,19 +123,21 @@ class Tunable(Autotuner):  # type: ignore[misc]
             raise RuntimeError(f"on {device}, {self.subject.name} is left to Triton's own autotuner")
 
         def explained(router: Router) -> Explanation:
-            chooser = Chooser(self, router, gpu, device, args, kwargs)
+            chooser = Chooser(self, router, gpu, device, None, args, kwargs)
             choice = chooser.look_up(load=False)
             choice = replace(choice, config=choice.config or chooser.guess(load=False))
             return router.explain(choice, device, router.settings.tunable_on_miss)
 
         return with_router(explained)
 
-    def pruned(self, args: Arguments, kwargs: Keywords) -> Sequence[Any]:
+    def pruned(self, grid: Any, args: Arguments, kwargs: Keywords) -> Sequence[Any]:
         if both := kwargs.keys() & {name for config in self.configs for name in config.all_kwargs()}:
             raise ValueError(f"{', '.join(sorted(both))} is set by the configs, so it cannot be passed too")
+        if len(self.configs) == 1:
+            return self.configs  # type: ignore[no-any-return]
         self.nargs: Keywords | None = dict(zip(self.arg_names, args, strict=False))
         try:
-            return self.prune_configs(kwargs) or self.configs if len(self.configs) > 1 else self.configs  # type: ignore[no-any-return]
+            return self.prune_configs(kwargs | {"grid": grid, "warmup": False})  # type: ignore[no-any-return]
         finally:
             self.nargs = None
 
@@ -161,10 +166,10 @@ class Tunable(Autotuner):  # type: ignore[misc]
 
         def planned(router: Router) -> tuple[str, Launcher]:
             if key not in plans:
-                choice = Chooser(self, router, gpu, device, args, kwargs).choose(grid)
+                choice = Chooser(self, router, gpu, device, grid, args, kwargs).choose()
                 assert isinstance(choice.config, Candidate)
                 launcher = Launcher(self.fn, choice.config.config)
-                self._welcome(key, launcher, choice, args, kwargs)
+                self._welcome(key, launcher, choice, launcher.named(grid, args, kwargs))
                 if choice.miss and router.settings.tunable_on_miss == "tune":  # In a capture, so to be met again.
                     return choice.source, launcher
                 remember(key, (choice.source, launcher))
@@ -180,10 +185,10 @@ class Tunable(Autotuner):  # type: ignore[misc]
         self.best_config = launcher.config
         return launcher(grid, args, kwargs)
 
-    def _welcome(self, key: Hashable, launcher: Launcher, choice: Choice, args: Arguments, kwargs: Keywords) -> None:
+    def _welcome(self, key: Hashable, launcher: Launcher, choice: Choice, named: Keywords) -> None:
         if key not in self.cache and len(self.configs) > 1:
             # Triton resets the caller's own tensors at a key's first launch, and programs have come to rely on it.
-            self.pre_hook(launcher.named(args, kwargs), reset_only=True)
+            self.pre_hook(named, reset_only=True)
             if triton.knobs.autotuning.print:
                 print(f"{self.subject.name} runs with {choice.config}: {choice.reason}")
         self.cache[key] = launcher.config

@@ -29,24 +29,24 @@ class Launcher:
     def __init__(self, kernel: Any, config: Any) -> None:
         self.kernel, self.config, self.knobs = kernel, config, config.all_kwargs()
 
-    def named(self, args: Arguments, kwargs: Keywords) -> Keywords:
+    def named(self, grid: Any, args: Arguments, kwargs: Keywords) -> Keywords:
         """As hooks see the arguments."""
-        return dict(zip(self.kernel.arg_names, args, strict=False), **kwargs, **self.knobs)
+        return dict(zip(self.kernel.arg_names, args, strict=False), **kwargs, grid=grid, warmup=False, **self.knobs)
 
-    def loads(self, args: Arguments, kwargs: Keywords) -> bool:
+    def loads(self, grid: Any, args: Arguments, kwargs: Keywords) -> bool:
         if (
             self.config.pre_hook
         ):  # It may set a descriptor's block, without which nothing compiles, or write to a tensor.
             return True
         try:
-            compiled = self.kernel.run(*args, grid=None, warmup=True, **kwargs, **self.knobs)
+            compiled = self.kernel.run(*args, grid=grid, warmup=True, **kwargs, **self.knobs)
             return compiled is None or bool(compiled.run)  # Reading that loads it. The interpreter compiles nothing.
         except triton.TritonError:
             return False
 
     def __call__(self, grid: Any, args: Arguments, kwargs: Keywords) -> Any:
         if self.config.pre_hook:
-            self.config.pre_hook(self.named(args, kwargs))
+            self.config.pre_hook(self.named(grid, args, kwargs))
         return self.unhooked(grid, args, kwargs)
 
     def unhooked(self, grid: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -77,7 +77,7 @@ class Relauncher:
     def launch(self, grid: Any, args: Arguments, kwargs: Keywords, bound: Keywords) -> Any:
         """`bound` has every parameter in order, with anything in those that configs and heuristics set."""
         bound |= self._constants
-        variant = self._settle(bound, kwargs) if self._varies else None
+        variant = self._settle(grid, bound, kwargs) if self._varies else None
         binary = self._binaries.get(variant)
         # Triton may have more to do than launch: call a profiler's hooks, or raise that a global has changed.
         on_enter, on_exit, jitted = _runtime.launch_enter_hook, _runtime.launch_exit_hook, self._jitted
@@ -95,9 +95,9 @@ class Relauncher:
             launch(sizes[0], sizes[1], sizes[2], self._stream(self._device), *fixed, *bound.values())
         return compiled
 
-    def _settle(self, bound: Keywords, kwargs: Keywords) -> Hashable:
+    def _settle(self, grid: Any, bound: Keywords, kwargs: Keywords) -> Hashable:
         """Run the config's hook and the heuristics. Returns what more the binary depends on."""
-        known, variant = {**bound, **kwargs, **self._launcher.knobs}, []
+        known, variant = {**bound, **kwargs, "grid": grid, "warmup": False, **self._launcher.knobs}, []
         if self.config.pre_hook:
             self.config.pre_hook(known)
         for name, heuristic, is_parameter in self._heuristics:

@@ -48,6 +48,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         torch.cuda.synchronize(card)
     with (
         torch.random.fork_rng(cards),
+        torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
         torch._C._DisableTorchDispatch(),

@@ -13,8 +13,8 @@ class WrongResultError(Exception):
 class Expectation:
     """An element may be off by `tolerance` of its own magnitude plus the RMS. NaNs and infinities must be the same."""
 
-    def __init__(self, expected: Tensor, tolerance: float, scale: Tensor | None = None) -> None:
-        """`scale` marks the elements that the RMS is taken over. By default all."""
+    def __init__(self, expected: Tensor, tolerance: float, scale: Tensor | None = None, floor: float = 0) -> None:
+        """`scale` marks the elements that the RMS is taken over: by default all. `floor` adds to every bound."""
         self._expected, self._exact = expected, not (tolerance or expected.is_floating_point())
         self._wild = None
         if not self._exact:
@@ -24,7 +24,7 @@ class Expectation:
                 finite = expected.masked_fill(self._wild, 0)
             typical = finite if scale is None else finite[scale]
             rms = torch.linalg.vector_norm(typical) / math.sqrt(max(1, typical.numel()))
-            self._expected, self._allowed = expected, finite.abs().add_(rms).mul_(tolerance)
+            self._expected, self._allowed = expected, finite.abs().add_(rms).mul_(tolerance).add_(floor)
 
     def poison(self, output: Tensor) -> None:
         """So that an element which a kernel leaves unwritten is a wrong one."""

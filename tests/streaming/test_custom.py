@@ -103,15 +103,19 @@ def test_a_float_rule_gives_the_function_floats():
         return tl.exp(x)
 
     assert_same(exp(tensor([0, 1, 2])), tensor([0, 1, 2]).exp())
+    assert_same(exp(tensor([True])), tensor([True]).exp())
 
 
-def test_bools_stay_bools():
+def test_bools_are_promoted_unless_they_are_conditions():
     @autotune.pointwise
     @triton.jit
     def masked(x, keep, flip):
         return tl.where(keep ^ flip, x, 0)
 
     assert masked(tensor([1.0, 2.0]), tensor([True, False]), True).tolist() == [0, 2]
+    flags = tensor([True, True, False])
+    assert_same(plus(flags, tensor([True, False, False])), flags)
+    assert_same(axpy(flags, True, tensor([1.0, 2, 3])), tensor([2.0, 3, 3]))
 
 
 def test_half_types_are_computed_in_fp32_and_wide_ones_exactly():
@@ -152,6 +156,8 @@ def test_empty_tensors_and_ones_without_dimensions():
     assert out.shape == (2, 0)
     assert_same(plus(tensor(1.0), tensor(2.0)), tensor(3.0))
     assert plus(ones(2), torch.tensor(2.0)).tolist() == [3, 3]
+    if DEVICE.type == "cuda":
+        assert axpy(torch.tensor(2.0**17), ones(1) / 1024, 0).item() == 128
 
 
 def test_out_and_in_place():

@@ -165,14 +165,14 @@ def test_the_copies_have_the_callers_strides_offsets_and_aliasing():
     assert torch.equal(seen["x_ptr"], x)
 
 
-@pytest.mark.parametrize("stale", [False, True], ids=["zeros", "holding the answer"])
+@pytest.mark.parametrize("stale", [N, 0, 1], ids=["zeros", "holding the answer", "holding nearly all of it"])
 @pytest.mark.parametrize(
     "reference", [None, lambda x_ptr, **_: {"y_ptr": 2 * x_ptr.double()}], ids=["vote", "reference"]
 )
 def test_a_fast_config_that_writes_half_its_output_is_rejected(db, reference, stale):
     configs = blocks(256, FAULT=1) + blocks(32, 64) + blocks(128, FAULT=2)
     kernel, x = autotune.tunable(configs, reference=reference, **Clock().options)(double), randn()
-    doubled(kernel, x=x, y=2 * x * stale)
+    doubled(kernel, x=x, y=2 * x * (torch.arange(N, device=DEVICE) >= stale))
     assert kernel.best_config.kwargs == {"BLOCK": 64}
     failed = dict(rows(db, "SELECT status, reason FROM trials WHERE status != 'ok'"))
     assert failed.keys() == {"wrong", "compile_error"}
@@ -184,6 +184,58 @@ def test_garbage_beside_an_output_does_not_hide_a_wrong_one():
     memory[:N], memory[-1] = 0, torch.nan
     kernel = autotune.tunable(blocks(256, FAULT=1) + blocks(32, 64), **Clock().options)(double)
     doubled(kernel, y=memory[:N])
+
+
+def test_integers_that_hold_the_references_answer_do_not_hide_a_wrong_config():
+    configs, x = blocks(256, FAULT=1) + blocks(32), torch.arange(N, device=DEVICE)
+    kernel = autotune.tunable(configs, reference=lambda x_ptr: {"y_ptr": 2 * x_ptr}, **Clock().options)(double)
+    doubled(kernel, x=x, y=2 * x)
+    assert kernel.best_config.kwargs == {"BLOCK": 32}
+
+
+@pytest.mark.parametrize("mask", [-1e9, -1e38, -torch.inf])
+def test_a_mask_in_an_output_does_not_hide_a_wrong_config(mask):
+    x = randn()
+    x[: N // 2] = mask
+    doubled(autotune.tunable(blocks(256, FAULT=1) + blocks(32, 64), **Clock().options)(double), x=x)
+
+
+def test_a_sum_that_cancels_is_no_disagreement():
+    x, y = randn(4096), zeros(1)
+    autotune.tunable(blocks(64, 256, 1024))(total)[grid](x - x.mean(), y, 4096)
+    assert y.abs() < 1e-2
+
+
+def test_arguments_of_two_dtypes_may_share_a_storage():
+    @autotune.tunable(blocks(64, 128, 256))
+    @triton.jit
+    def kernel(flag_ptr, y_ptr, BLOCK: tl.constexpr):
+        tl.store(flag_ptr, 1)
+        tl.store(y_ptr, 1 + BLOCK * 1e-8)
+
+    workspace = torch.zeros(8, dtype=torch.int32, device=DEVICE)
+    kernel[(1,)](workspace[:4], workspace[4:].view(torch.float32))
+    assert workspace[0] == 1
+
+
+def test_restore_value_guards_a_tensor_that_is_reached_through_a_table():
+    @autotune.tunable(blocks(64, 128), restore_value=["x_ptr"])
+    @triton.jit
+    def kernel(x_ptr, table_ptr, BLOCK: tl.constexpr):
+        reached = tl.load(table_ptr).to(tl.pointer_type(tl.float32))
+        tl.store(reached, tl.load(reached) + 1)
+
+    x = zeros(1)
+    kernel[(1,)](x, torch.tensor([x.data_ptr()], device=DEVICE))
+    assert x.item() == 1
+
+
+def test_a_reference_may_use_autograd_whatever_the_callers_mode():
+    def gradient(x_ptr):
+        return {"y_ptr": torch.autograd.grad(x_ptr.requires_grad_().square().sum(), x_ptr)[0]}
+
+    with torch.inference_mode():
+        doubled(autotune.tunable(blocks(32, 64), reference=gradient)(double))
 
 
 def test_a_reference_outranks_the_majority():
@@ -230,7 +282,7 @@ def test_hooks_surround_every_trial_and_a_configs_hook_every_launch():
 
 
 @pytest.mark.skipif(not GPU.has_tma, reason="needs TMA")
-def test_descriptors_are_copied_and_a_configs_hook_sets_their_blocks():
+def test_descriptors_are_copied_and_a_configs_hook_sets_their_blocks(db):
     def set_block(named):
         named["x"].block_shape = [named["BLOCK"]]
 
@@ -245,10 +297,11 @@ def test_descriptors_are_copied_and_a_configs_hook_sets_their_blocks():
             dispatch.configure()
         kernel[grid](TensorDescriptor.from_tensor(x, [1]), N)
         assert x.eq(expected).all()
+    assert rows(db, "SELECT count(*) FROM winners") == [(1,)]
 
 
 def test_pruning_and_a_winner_that_another_member_of_the_bucket_cannot_use():
-    def long_enough(configs, named, **_):
+    def long_enough(configs, named, grid, warmup):
         return [each for each in configs if each.kwargs["BLOCK"] >= named["n"]]
 
     clock = Clock(lambda named: named["BLOCK"])
@@ -331,7 +384,7 @@ def test_an_interruption_blames_no_config(db):
 
 def test_mistakes_are_named():
     for options, message in [
-        ({"configs": blocks(32), "key": ["m"]}, "'m' is not a parameter"),
+        ({"configs": blocks(32), "bucket": {"m": abs}}, "'m', which is not a parameter"),
         ({"space": {"BLOK": [32]}}, "'BLOK', which is neither"),
         ({"space": {"BLOCK": 32}}, "must be a list"),
         ({"space": {"BLOCK": range(300), "FAULT": range(300)}}, "65536 configs at most"),
@@ -380,6 +433,7 @@ def test_a_config_that_killed_the_process_is_skipped_from_then_on(db, tmp_path, 
     script.write_text("# Moved down.\n" + textwrap.dedent(SCRIPT).replace("1.0)", "1.0)  # Commented."))
     second = python(script, DEVICE, death, 512, AUTOTUNE_DB=str(db))
     assert set(second.stdout.splitlines()) == {"tried 32", "tried 128", "sum 512.0 True"}, second.stderr
+    assert "BLOCK=64 num_warps=4 num_ctas=1 num_stages=3, so that is skipped" in second.stderr
     assert rows(db, "SELECT config ->> 'BLOCK' FROM trials WHERE status = 'crashed'") == [(64,)]
     if death == "abort":
         assert python(script, DEVICE, death, 512, AUTOTUNE_DB=str(db)).stdout == "sum 512.0 False\n"

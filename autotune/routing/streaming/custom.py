@@ -58,8 +58,8 @@ def pointwise(
 def _rules(function: Any, outputs: Rule | Sequence[Rule] | None) -> list[Rule]:
     returns = [each.value for each in ast.walk(ast.parse(source_of(function))) if isinstance(each, ast.Return)]
     counts = {len(each.elts) for each in returns if isinstance(each, ast.Tuple)}
-    if not any(returns):
-        raise TypeError(f"{function.__name__} must return a value for each output")
+    if not any(returns) or min(counts, default=2) < 2:
+        raise TypeError(f"{function.__name__} must return a value, or a tuple of two or more")
     if outputs is None:
         return ["promoted"] * max(counts, default=1)
     rules = [outputs] if isinstance(outputs, Rule) else list(outputs)

@@ -93,5 +93,11 @@ def _with_outs_resized(result: Blueprint, call: Call) -> Call:
 
 
 def _with_scalars_on(device: torch.device, call: Call) -> Call:
-    """PyTorch lets a CPU tensor with no dimensions join tensors on a GPU."""
-    return call._replace(values=tuple(x.to(device) if isinstance(x, Tensor) else x for x in call.values))
+    """PyTorch lets a CPU tensor with no dimensions join tensors on a GPU, and takes it as a number."""
+    others = [x for x in call.values if isinstance(x, Tensor) and x.dim()]
+
+    def joined(x: Tensor) -> object:
+        outranked = others and semantics.category(x.dtype) <= semantics.category(semantics.promoted(others))
+        return x.item() if outranked and not x.requires_grad else x.to(device)
+
+    return call._replace(values=tuple(joined(x) if getattr(x, "is_cpu", False) else x for x in call.values))

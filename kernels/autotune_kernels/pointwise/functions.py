@@ -23,7 +23,7 @@ def mul(x, y):
 
 @triton.jit
 def div(x, y):
-    if x.dtype.is_fp32() and y.dtype.is_fp32():  # `/` may be two units in the last place off.
+    if x.dtype.is_fp32():  # `/` may be two units in the last place off.
         return tl.div_rn(x, y)
     else:
         return x / y

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune_kernels import portable, walk
 from autotune_kernels.call import KernelCall
-from autotune_kernels.fingerprint import USERS, jitted_fingerprint
+from autotune_kernels.fingerprint import USERS, jitted_fingerprint, source_of
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Harness, Op
 from autotune_kernels.pointwise import model
@@ -60,8 +61,21 @@ class Pointwise(Op[PointwiseProblem, Tiling]):
     def call(self, problem: PointwiseProblem, config: Tiling, gpu: Gpu) -> KernelCall:
         if gpu.interpreted:  # Gives its module the name `tl`, which the interpreter needs and it may not.
             self.function.rewrite()
-        call = super().call(problem, config, gpu)
+        call = super().call(replace(problem, conditions=self._conditions), config, gpu)
         return replace(call, constants={**call.constants, "FUNCTION": self.function})
+
+    @functools.cached_property
+    def _conditions(self) -> frozenset[int]:
+        """The places of the parameters that the function selects by, or does logic on."""
+        logical: list[ast.AST] = []
+        for node in ast.walk(ast.parse(source_of(self.function))):
+            match node:
+                case ast.Call(ast.Attribute(attr="where") | ast.Name("where"), [condition, *_]):
+                    logical.append(condition)
+                case ast.UnaryOp(ast.Invert() | ast.Not()) | ast.BinOp(op=ast.BitAnd() | ast.BitOr() | ast.BitXor()):
+                    logical += ast.iter_child_nodes(node)
+        names = {each.id for each in logical if isinstance(each, ast.Name)}
+        return frozenset(place for place, name in enumerate(self.function.arg_names) if name in names)
 
     def __reduce__(self) -> tuple[Callable[..., Pointwise], tuple[Any, ...]]:
         if self.built_in:

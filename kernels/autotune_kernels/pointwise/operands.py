@@ -85,8 +85,7 @@ def kernel_call(kernel: Any, problem: PointwiseProblem, config: Tiling, gpu: Gpu
     """The op adds its function to the constants."""
     wide = walk.needs_64_bits(problem.shape, [strides for _, strides in problem.tensors])
     operands = (*problem.inputs, *problem.outputs)
-    rounded = ["bool" if each.dtype == "bool" else problem.common for each in problem.inputs] + list(problem.results)
-    arguments = tuple(_argument(problem, slot, each, rounded[slot], wide) for slot, each in enumerate(operands))
+    arguments = tuple(_argument(problem, slot, each, wide) for slot, each in enumerate(operands))
     sizes, blocks = (tuple(Count(size, wide) for size in each) for each in (problem.shape, config.grid(problem)))
     return KernelCall(
         kernel,
@@ -99,7 +98,11 @@ def kernel_call(kernel: Any, problem: PointwiseProblem, config: Tiling, gpu: Gpu
     )
 
 
-def _argument(problem: PointwiseProblem, slot: int, operand: Operand, rounded: str, wide: bool) -> Argument:
+def _argument(problem: PointwiseProblem, slot: int, operand: Operand, wide: bool) -> Argument:
+    rounded = (*[problem.common] * len(problem.inputs), *problem.results)[slot]
+    computed = "int32" if rounded == "bool" else widened(rounded)  # In one bit, True + True would be False.
+    if operand.dtype == "bool" and slot in problem.conditions:
+        rounded = computed = "bool"
     strides, scalar, floating = operand.strides or (0,), operand.strides is None, rounded in FLOATS
     down = operand.transposed and strides[-2] == 1
     align = problem.align if operand.along_rows else problem.align_down if down else 1
@@ -107,5 +110,5 @@ def _argument(problem: PointwiseProblem, slot: int, operand: Operand, rounded: s
         Scalar(slot, floating) if scalar else Pointer(slot, operand.dtype, aligned=align > 1),
         tuple(Count(step, wide) if step > 1 else tl.constexpr(step) for step in strides),
         constexprs(tuple(min(step, 2) for step in strides)),
-        *constexprs((scalar, floating, align, triton_dtype(rounded), triton_dtype(widened(rounded)))),
+        *constexprs((scalar, floating, align, triton_dtype(rounded), triton_dtype(computed))),
     )

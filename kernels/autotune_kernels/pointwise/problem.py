@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -44,9 +44,11 @@ class PointwiseProblem:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     common: str
-    """What the inputs are converted to. Bools stay as they are."""
+    """What the inputs are converted to."""
     results: tuple[str, ...]
     """What each result is rounded to. An `out` may have another type."""
+    conditions: frozenset[int] = field(default=frozenset(), compare=False)
+    """The inputs that stay bools if they are. The op knows this of its function."""
 
     @classmethod
     def of(

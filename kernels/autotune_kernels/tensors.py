@@ -23,8 +23,9 @@ def is_aligned(tensor: Tensor) -> bool:
 
 def blank(shape: Sequence[int], strides: Sequence[int], dtype: str, device: torch.device, aligned: bool) -> Tensor:
     """Uninitialised. One that is not aligned starts an element into its memory."""
-    storage = torch.empty(span(shape, strides) + (not aligned), dtype=TORCH_DTYPES[dtype], device=device)
-    return storage.as_strided(shape, strides, int(not aligned))
+    if aligned:
+        return torch.empty_strided(shape, strides, dtype=TORCH_DTYPES[dtype], device=device)
+    return torch.empty(1 + span(shape, strides), dtype=TORCH_DTYPES[dtype], device=device).as_strided(shape, strides, 1)
 
 
 def memory_of(tensor: Tensor) -> Tensor:

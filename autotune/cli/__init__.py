@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from autotune.cli import inspect, sweep
+from autotune.cli import inspect, sweep, workload
 from autotune.cli.console import note
 from autotune.errors import UsageError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (sweep.sweep, inspect.show, inspect.explain, inspect.report):
+for command in (sweep.sweep, workload.workload, inspect.show, inspect.explain, inspect.report):
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from autotune.errors import UsageError
 from autotune.workloads import presets, values
-from autotune.workloads.table import read_table
+from autotune.workloads.files import read_workload
 from autotune.workloads.task import Task, bucketed
 from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.op import GEMM
@@ -34,7 +34,7 @@ def gather(
     if shapes and assumed:
         note(f"assumed {' '.join(assumed)}" + (" (F.linear is NT)" if layout is None and usual == "NN" else ""))
     for path in files:
-        tasks += read_table(path, element, order or "NT", note)
+        tasks += read_workload(path, note, element, order or "NT")
     if not tasks:
         raise UsageError("the workload has no row that can be tuned")
     return bucketed(tasks)

@@ -1,0 +1,66 @@
+"""Our own workload file: JSON, with each problem exactly as it was posed."""
+
+import json
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import UsageError
+from autotune.workloads.tally import Note, Tally
+from autotune.workloads.task import Task, summed
+from autotune.workloads.values import MAX_COUNT, UntunableValueError
+from autotune_kernels.ops import OPS
+from autotune_kernels.sizes import are_counts
+
+FORMAT, VERSION = "autotune-workload", 1
+
+
+def call_of(task: Task) -> dict[str, Any]:
+    return {"op": task.op.name, "count": task.count, **task.problem.fields}
+
+
+def write_recording(path: Path, tasks: Iterable[Task]) -> None:
+    """A call to a line, in an order that does not depend on the order they came in. No reader sees half a file."""
+    calls = sorted(summed(tasks), key=lambda task: (task.op.name, json.dumps(task.problem.fields)))
+    lines = ",".join(f"\n  {json.dumps(call_of(task))}" for task in calls)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(f'{{"format": "{FORMAT}", "version": {VERSION}, "calls": [{lines}\n]}}\n')
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_recording(path: Path, document: dict[str, Any], note: Note) -> list[Task]:
+    version, calls = document.get("version"), document.get("calls")
+    if not are_counts(version) or not isinstance(calls, list):
+        raise UsageError(f'{path} must have a "version" number and a list of "calls"')
+    if version != VERSION:
+        raise UsageError(f"{path} is a workload of version {version}, and this autotune reads {VERSION}; upgrade it")
+    return read_calls(path, calls, note)
+
+
+def read_calls(path: Path, calls: list[Any], note: Note) -> list[Task]:
+    """A recording's, or what `autotune workload --json` printed."""
+    tasks, tally = [], Tally(path, "problem")
+    for number, call in enumerate(calls, 1):
+        with tally.entry(f"call {number}"):
+            tasks.append(_task(call))
+    tally.tell(note)
+    return tasks
+
+
+def _task(call: Any) -> Task:
+    if not (isinstance(call, dict) and isinstance(call.get("op"), str)):
+        raise UsageError(f'a call is an object with an "op"; got {json.dumps(call)[:40]}')
+    name, count = call["op"], call.get("count", 1)
+    if not are_counts(count, most=MAX_COUNT):
+        raise UsageError(f"count must be a whole number from 1 to {MAX_COUNT}; got {json.dumps(count)[:40]}")
+    if name not in OPS:
+        raise UntunableValueError(f"{name[:40]} is not a built-in op; your own kernels are tuned when they are called")
+    fields = {key: value for key, value in call.items() if key not in ("op", "count", "bucket")}
+    try:
+        return Task(OPS[name], OPS[name].problem(fields), count)
+    except ValueError as error:
+        raise UsageError(str(error)[:500]) from None

@@ -1,0 +1,37 @@
+"""What a reader has to say of a file's entries: what it assumed, what it left out, and which one is bad."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from autotune.errors import UsageError
+from autotune.workloads.values import UntunableValueError
+
+Note = Callable[[str], object]
+
+
+class Tally:
+    def __init__(self, path: Path, unit: str) -> None:
+        self.path, self.unit = path, unit
+        self.assumed, self.left_out = Counter[str](), Counter[str]()
+
+    @contextmanager
+    def entry(self, place: str, count: int = 1) -> Iterator[None]:
+        """Counts an entry that there is no kernel for, and puts a bad one's place in its error."""
+        try:
+            yield
+        except UntunableValueError as error:
+            self.left_out[str(error)] += count
+        except UsageError as error:
+            raise UsageError(f"{self.path}, {place}: {error}") from None
+
+    def tell(self, note: Note) -> None:
+        for what, count in self.assumed.items():
+            note(f"{self.path}: assumed {what} for {counted(count, self.unit)}")
+        for reason, count in self.left_out.items():
+            note(f"{self.path}: left out {counted(count, self.unit)}: {reason}")
+
+
+def counted(count: int, unit: str) -> str:
+    return f"{count} {unit}{'s' * (count != 1)}"

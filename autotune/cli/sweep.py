@@ -1,12 +1,11 @@
 """`autotune sweep`."""
 
 import time
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from autotune.cli.arguments import Database, Dtype, GpuName, Layout
+from autotune.cli.arguments import Database, Dtype, Files, GpuName, Layout, Model, Ranks, Shapes, Tokens, Train
 from autotune.cli.console import note
 from autotune.errors import UsageError
 from autotune.tuning.options import DEFAULT_TRIALS, Options, Sampler
@@ -17,8 +16,12 @@ EXIT_SECONDS = 1.0
 
 
 def sweep(
-    files: Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="CSV workloads: m, n, k and more.")] = None,
-    shape: Annotated[list[str] | None, Option(metavar="MxNxK", help="One problem. May be repeated.")] = None,
+    files: Files = None,
+    model: Model = None,
+    tp: Ranks = None,
+    train: Train = False,
+    tokens: Tokens = None,
+    shape: Shapes = None,
     dtype: Dtype = None,
     layout: Layout = None,
     invariant: Annotated[bool, Option("--invariant", help="Tune for the setting of that name.")] = False,
@@ -33,8 +36,8 @@ def sweep(
 ) -> None:
     """Tune a workload and store the winners.
 
-    With no files and no shapes, tunes Llama-3.1-8B's and GPT-2's layers, some square products, and common pointwise
-    calls and reductions. A sweep that was stopped resumes when you run it again.
+    With no files, model or shapes, tunes Llama-3.1-8B's and GPT-2's layers, some square products, and common
+    pointwise calls and reductions. A sweep that was stopped resumes when you run it again.
 
     Example: autotune sweep --shape 16x4096x4096 --layout NT
     """
@@ -48,11 +51,12 @@ def sweep(
         from autotune.cli import sweeping
         from autotune.settings import databases
         from autotune.tuning.targets import find_targets
-        from autotune.workloads.request import gather, made_invariant
+        from autotune.workloads.request import gather, made_invariant, model_request
 
+        named = model_request(model, tp, train, tokens)
         targets = find_targets(gpu, must_run=not (dry_run or compile_only))
         sweeping.announce(targets, asked=gpu is not None)
-        tasks = gather(files or [], shape or [], dtype, layout, targets[0].gpu.interpreted, note)
+        tasks = gather(files or [], shape or [], dtype, layout, targets[0].gpu.interpreted, note, named)
         tasks = made_invariant(tasks) if invariant else tasks
         if dry_run:
             sweeping.plan(tasks, targets, options, databases(db)[0])

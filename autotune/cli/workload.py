@@ -1,30 +1,42 @@
 """`autotune workload`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from autotune.cli import console
+from autotune.cli.arguments import Dtype, Files, Layout, Model, Ranks, Shapes, Tokens, Train
 from autotune.cli.console import note
 
 
 def workload(
-    files: Annotated[list[Path], Argument(metavar="[FILE]...")],
-    as_json: Annotated[bool, Option("--json", help="A list of objects, for programs.")] = False,
+    files: Files = None,
+    model: Model = None,
+    tp: Ranks = None,
+    train: Train = False,
+    tokens: Tokens = None,
+    shape: Shapes = None,
+    dtype: Dtype = None,
+    layout: Layout = None,
+    as_json: Annotated[bool, Option("--json", help="A list of objects, which is a workload file too.")] = False,
 ) -> None:
     """Show how a workload is read.
 
-    Example: autotune workload shapes.csv
-    """
-    from autotune.workloads.files import read_workload
-    from autotune.workloads.recording import call_of
-    from autotune.workloads.task import summed
+    Lists each problem with its calls, as a sweep on a GPU would take them. Needs no GPU.
 
-    tasks = summed(task for path in files for task in read_workload(path, note))
+    Example: autotune workload --model llama-3.1-8b --tp 2
+    """
+    from autotune.workloads.recording import call_of
+    from autotune.workloads.request import model_request, requested
+    from autotune.workloads.tally import counted
+    from autotune.workloads.task import bucketed, summed
+
+    named = model_request(model, tp, train, tokens)
+    tasks = summed(requested(files or [], shape or [], dtype, layout, interpreted=False, note=note, model=named))
     if as_json:
         print(json.dumps([call_of(task) | {"bucket": task.problem.bucket} for task in tasks], indent=2))
     else:
-        rows = ((task.op.name, str(task.problem), str(task.count)) for task in tasks)
-        console.table("workload", ("op", "problem", ">calls"), rows)
+        title = f"{counted(len(tasks), 'problem')} in {counted(len(bucketed(tasks)), 'bucket')}"
+        rows = ((task.op.name, str(task.problem), str(task.count), task.problem.bucket) for task in tasks)
+        console.table(title, ("op", "problem", ">calls", "bucket"), rows)

@@ -1,1 +1,1 @@
-"""What to tune: problems with call counts, from files, options and presets."""
+"""What to tune: problems with call counts, from files, models, options and presets."""

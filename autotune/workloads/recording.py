@@ -1,6 +1,7 @@
 """Our own workload file: JSON, with each problem exactly as it was posed."""
 
 import json
+import math
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,8 @@ from autotune.errors import UsageError
 from autotune.workloads.tally import Note, Tally
 from autotune.workloads.task import Task, summed
 from autotune.workloads.values import MAX_COUNT, UntunableValueError
+from autotune_kernels.dtypes import vector_width
+from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.ops import OPS
 from autotune_kernels.sizes import are_counts
 
@@ -61,6 +64,18 @@ def _task(call: Any) -> Task:
         raise UntunableValueError(f"{name[:40]} is not a built-in op; your own kernels are tuned when they are called")
     fields = {key: value for key, value in call.items() if key not in ("op", "count", "bucket")}
     try:
-        return Task(OPS[name], OPS[name].problem(fields), count)
+        problem = OPS[name].problem(fields)
     except ValueError as error:
         raise UsageError(str(error)[:500]) from None
+    if isinstance(problem, GemmProblem):
+        _check_alignment(problem)
+    return Task(OPS[name], problem, count)
+
+
+def _check_alignment(problem: GemmProblem) -> None:
+    """A size that was edited may no longer allow the alignment beside it, which a kernel would rely on."""
+    operands = ("align_a", problem.align_a, problem.m, problem.k), ("align_b", problem.align_b, problem.k, problem.n)
+    for letter, (name, align, rows, cols) in zip(problem.layout, operands, strict=True):
+        most = math.gcd(vector_width(problem.dtype), {"N": cols, "T": rows, "S": 1}[letter])
+        if most % align:
+            raise UsageError(f"{name} must divide {most} for these sizes; got {align}")

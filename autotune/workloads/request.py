@@ -1,33 +1,41 @@
-"""From a command line's files, shapes and defaults to one task for each bucket."""
+"""From a command line's files, shapes, model and defaults to tasks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from autotune.errors import UsageError
 from autotune.workloads import presets, values
 from autotune.workloads.files import read_workload
+from autotune.workloads.models import ModelRequest
+from autotune.workloads.tally import Note
 from autotune.workloads.task import Task, bucketed
 from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.op import GEMM
 
 
 def gather(
-    files: Sequence[Path],
-    shapes: Sequence[str],
-    dtype: str | None,
-    layout: str | None,
-    interpreted: bool,
-    note: Callable[[str], object],
-) -> list[Task]:
-    """`note` hears of everything that was assumed or left out."""
+    files: Sequence[Path], shapes: Sequence[str], dtype: str | None, layout: str | None, interpreted: bool, note: Note,
+    model: ModelRequest | None = None,
+) -> list[Task]:  # fmt: skip
+    """One task for each bucket."""
+    if tasks := requested(files, shapes, dtype, layout, interpreted, note, model):
+        return bucketed(tasks)
+    raise UsageError("the workload has nothing that can be tuned")
+
+
+def requested(
+    files: Sequence[Path], shapes: Sequence[str], dtype: str | None, layout: str | None, interpreted: bool, note: Note,
+    model: ModelRequest | None = None,
+) -> list[Task]:  # fmt: skip
+    """The tasks as they were read. `note` hears of everything that was assumed or left out."""
     element = values.dtype(dtype if dtype is not None else "fp16" if interpreted else "bf16")
     order = None if layout is None else values.layout(layout)
-    if not files and not shapes:
+    if not (files or shapes or model):
         if interpreted:
             note("tuning a tiny workload, since the default one would take the interpreter days")
         preset = presets.tiny_workload if interpreted else presets.default_workload
-        return bucketed(preset(element if dtype else None, order))
+        return preset(element if dtype else None, order)
     usual = "NT" if element.name == FP8 else "NN"  # PyTorch takes fp8 in no other.
     tasks = [Task(GEMM, values.shape(shape, element, order or usual)) for shape in shapes]
     assumed = [f"--dtype {element.name}"] * (dtype is None) + [f"--layout {usual}"] * (layout is None)
@@ -35,9 +43,15 @@ def gather(
         note(f"assumed {' '.join(assumed)}" + (" (F.linear is NT)" if layout is None and usual == "NN" else ""))
     for path in files:
         tasks += read_workload(path, note, element, order or "NT")
-    if not tasks:
-        raise UsageError("the workload has no row that can be tuned")
-    return bucketed(tasks)
+    return tasks + (model.tasks(element if dtype else None, order, interpreted, note) if model else [])
+
+
+def model_request(name: str | None, tp: int | None, train: bool, tokens: str | None) -> ModelRequest | None:
+    if name is not None:
+        return ModelRequest(name, tp or 1, train, tokens)
+    if tp or train or tokens is not None:
+        raise UsageError("--tp, --train and --tokens describe a model; name it with --model")
+    return None
 
 
 def made_invariant(tasks: Sequence[Task]) -> list[Task]:

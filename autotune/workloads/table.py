@@ -1,23 +1,23 @@
 """A CSV workload: a row for each product, under a header that names m, n and k."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.errors import UsageError
-from autotune.workloads import values
+from autotune.workloads import source, values
+from autotune.workloads.tally import Note, Tally
 from autotune.workloads.task import Task
 from autotune.workloads.values import Dtype
 from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import ACTIVATIONS, PRECISIONS, SCALES, Epilogue
 
-MAX_BYTES = 16 * 2**20
 HEADER_LINES = 50
 """How far down the header may be, below titles and comments."""
+NO_HEADER = f"has no header with the columns m, n and k in its first {HEADER_LINES} lines"
 
 _SWITCHES = ("bias", "gated", "residual", "accumulate")
 _COLUMNS = {
@@ -29,35 +29,32 @@ _NOT_A_PRODUCT = re.compile(r"(?!#[A-Z/0]+[!?]$|#N/A$|##+$)#.*|(?i:(grand |sub)?
 """The first cell of a total, or of a comment, which a spreadsheet's #REF! is not."""
 
 
-def read_table(path: Path, dtype: Dtype, layout: str, note: Callable[[str], object]) -> list[Task]:
-    """`dtype` and `layout` are for the rows that name none."""
-    return [task for _, task in grouped_tasks(path, dtype, layout, note)]
+def grouped_tasks(path: Path, dtype: Dtype, layout: str, note: Note) -> list[tuple[str, Task]]:
+    return read_table(path, source.lines_of(source.read_text(path)), dtype, layout, note)
 
 
-def grouped_tasks(path: Path, dtype: Dtype, layout: str, note: Callable[[str], object]) -> list[tuple[str, Task]]:
-    """Each task with the label in its row's `group` column."""
-    tasks, assumed, left_out = [], Counter[str](), Counter[str]()
-    for line, row in _rows(path, note):
-        try:
+def read_table(path: Path, lines: list[str], dtype: Dtype, layout: str, note: Note) -> list[tuple[str, Task]]:
+    """Each task with the label in its row's `group` column. `dtype` and `layout` are for the rows that name none."""
+    tasks, tally = [], Tally(path, "row")
+    defaults = {"dtype": dtype.precision or dtype.name, "layout": layout}
+    for line, row in _rows(path, lines, note):
+        with tally.entry(f"line {line}"):
             tasks.append((row.get("group", ""), _task(row, dtype, layout)))
-        except values.UntunableValueError as error:
-            left_out[str(error)] += 1
-        except UsageError as error:
-            raise UsageError(f"{path}, line {line}: {error}") from None
-        else:
-            assumed.update(column for column in ("dtype", "layout") if not row.get(column))
-    for column, count in assumed.items():
-        value = layout if column == "layout" else dtype.precision or dtype.name
-        note(f"{path}: assumed {column} {value} for {_counted(count)}")
-    for reason, count in left_out.items():
-        note(f"{path}: left out {_counted(count)}: {reason}")
-    if not tasks and not left_out:
+            tally.assumed.update(f"{column} {value}" for column, value in defaults.items() if not row.get(column))
+    tally.tell(note)
+    if not tasks and not tally.left_out:
         raise UsageError(f"{path} has a header but no rows")
     return tasks
 
 
-def _counted(rows: int) -> str:
-    return f"{rows} row{'s' * (rows != 1)}"
+def header(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """Its place among the lines, its delimiter and its names."""
+    for index, line in enumerate(lines[:HEADER_LINES]):
+        for delimiter in ",;\t|":
+            names = _names(next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
+            if {"m", "n", "k"} <= set(names):
+                return index, delimiter, names
+    return None
 
 
 def _task(row: dict[str, str], dtype: Dtype, layout: str) -> Task:
@@ -98,10 +95,11 @@ def _epilogue(row: dict[str, str], dtype: Dtype) -> Epilogue:
     return Epilogue(bias, activation or ("silu" if gated else None), gated, residual or in_place, in_place)
 
 
-def _rows(path: Path, note: Callable[[str], object]) -> Iterator[tuple[int, dict[str, str]]]:
+def _rows(path: Path, lines: list[str], note: Note) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not blank or a comment, with its line number."""
-    lines = io.StringIO(_text(path), newline=None).readlines()
-    start, delimiter, names = _header(path, lines)
+    if not (found := header(lines)):
+        raise UsageError(f"{path} {NO_HEADER}")
+    start, delimiter, names = found
     if repeated := [name for name, count in Counter(names).items() if count > 1 and name in _COLUMNS]:
         raise UsageError(f"{path}, line {start + 1}: there is more than one column {repeated[0]}")
     if unknown := [name for name in names if name and name not in _COLUMNS]:
@@ -123,27 +121,5 @@ def _rows(path: Path, note: Callable[[str], object]) -> Iterator[tuple[int, dict
         raise UsageError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
 
 
-def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    for index, line in enumerate(lines[:HEADER_LINES]):
-        for delimiter in ",;\t|":
-            names = _names(next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
-            if {"m", "n", "k"} <= set(names):
-                return index, delimiter, names
-    raise UsageError(f"{path} has no header with the columns m, n and k in its first {HEADER_LINES} lines")
-
-
 def _names(cells: list[str]) -> list[str]:
     return [_ALIASES.get(name, name) for name in (cell.strip().lower() for cell in cells)]
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a workload")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start}); save it as CSV UTF-8") from None

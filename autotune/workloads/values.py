@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from autotune.errors import UsageError
 from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.problem import LAYOUTS, PLAIN, Epilogue, GemmProblem
+from autotune_kernels.sizes import rung_of
 
 MAX_SIZE = 2**31
 MAX_COUNT = 2**63 - 1
@@ -34,7 +35,7 @@ _DTYPES = {
 _YES, _NO = {"1", "1.0", "true", "yes"}, {"", "0", "0.0", "false", "no", "none"}
 _PLAIN_NUMBER = re.compile(r"\+?(\d{1,20}|[1-9]\d{0,2}(?:[, _'\xa0\u202f]\d{3}){1,6})(?:[.,](?:0{1,2}|0{4,}))?")
 _SCIENTIFIC_NUMBER = re.compile(r"\d(?:\.(?P<decimals>\d{1,20}))?[eE]\+?(?P<power>\d{1,2})")
-_OTHER_DTYPES = re.compile(r"(fp|f|float)(4|8|64)\w*|double|u?int\d+|complex\d+")
+_OTHER_DTYPES = re.compile(r"(fp|f|float)(4|8|64)\w*|double|u?int\d+|(c10::)?complex\S+")
 
 
 class UntunableValueError(UsageError):
@@ -93,6 +94,21 @@ def shape(text: str, element: Dtype, order: str) -> GemmProblem:
         raise UsageError(f"a shape is MxNxK, such as 16x4096x4096; got {text[:40]!r}")
     m, n, k = (whole_number(size, f"{name} of the shape {text[:40]}") for name, size in zip("MNK", sizes, strict=True))
     return element.problem(m, n, k, order)
+
+
+def token_counts(text: str) -> list[int]:
+    """Such as 1..64,2048. A range stands for its end and the top of each rung before that."""
+    counts = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([1-9]\d*)(?:\.\.([1-9]\d*))?\s*", part)
+        ends = [whole_number(end, "a token count") for end in match.groups(match[1])] if match else []
+        if not ends or ends[0] > ends[1]:
+            raise UsageError(f"--tokens takes counts and rising ranges, such as 1..64,2048; got {text[:40]!r}")
+        size, last = ends
+        while size <= last:
+            counts.add(size := min(rung_of(size).high, last))
+            size += 1
+    return sorted(counts)
 
 
 def seconds(text: str) -> float:

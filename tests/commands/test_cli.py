@@ -28,7 +28,7 @@ def autotune(monkeypatch, capsys, db):
     """Runs the command in this process, on the test's database."""
 
     def run(*args):
-        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, args), "--db", str(db)])
+        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, args), *["--db", str(db)] * (args[0] != "workload")])
         monkeypatch.setattr(signal, "signal", lambda *_: None)
         with pytest.raises(SystemExit) as exit_:
             cli.main()
@@ -69,6 +69,14 @@ def test_sweep_show_explain_dispatch_report(autotune, db, tmp_path):
         (["sweep", "missing.csv"], "cannot read missing.csv"),
         (["sweep", "--gpu", "tpu", "--dry-run"], "one of a10, a100"),
         (["sweep", "--dry-run", "--compile-only"], "exclude each other"),
+        (["sweep", "--model", "llama-9"], "a config.json, its folder, or one of llama-3.1-8b, "),
+        (["sweep", "--train"], "name it with --model"),
+        (["workload", "--model", "gpt2", "--tp", "5"], "--tp 5 does not divide a model with 12 heads"),
+        (["workload", "--model", "gpt2", "--tokens", "1,024"], "--tokens takes counts and rising ranges"),
+        (["workload", "--model", "gpt2", "--tokens", "64..8"], "--tokens takes counts and rising ranges"),
+        (["workload", "--model", "gpt2", "--layout", "TN"], "layers are NT or NN"),
+        (["workload", "--model", "gpt2", "--dtype", "fp8", "--train"], "--train takes no fp8"),
+        (["workload", "--model", ROOT / "docs"], "cannot read .*config.json"),
         (["show"], "there is no database at"),
         (["report"], "there is no database at"),
         (["explain", "8x8x8"], "there is no database at"),
@@ -84,6 +92,35 @@ def test_bad_input_exits_2_with_one_message_and_makes_no_file(autotune, db, args
     assert (result.code, result.out) == (2, "")
     assert re.search(f"^error: .*{message}", result.err.splitlines()[-1])
     assert not db.exists()
+
+
+def test_workload_lists_each_problem_and_its_json_is_a_workload(autotune, tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k,count\n17,64,32,2\n20,64,32,1\n17,64,32,3\n")
+    shown = autotune("workload", tmp_path / "shapes.csv")
+    assert shown.out.startswith("2 problems in 1 bucket\n")
+    assert re.search(r"gemm +17x64x32 bf16 NT +5 +m=17\.\.24 n=64 k=32 bf16 NT\n", shown.out)
+    assert "assumed layout NT for 3 rows" in shown.err
+
+    first = json.loads(autotune("workload", tmp_path / "shapes.csv", "--json").out)[0]
+    expected = {"op": "gemm", "dtype": "bf16", "count": 5, "m": 17, "n": 64, "k": 32, "batch": 1, "layout": "NT"}
+    assert expected.items() <= first.items()
+    default = autotune("workload", "--json").out
+    (tmp_path / "listed").write_text(default)
+    assert autotune("workload", tmp_path / "listed", "--json").out == default
+
+
+def test_a_workload_with_nothing_to_tune_can_be_shown_but_not_swept(autotune, tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k,dtype\n8,8,8,int8\n")
+    shown = autotune("workload", tmp_path / "shapes.csv", "--json")
+    assert (shown.code, shown.out) == (0, "[]\n")
+    assert "left out 1 row" in shown.err
+    assert autotune("sweep", tmp_path / "shapes.csv").code == 2
+
+
+def test_a_sweep_takes_a_model(autotune):
+    result = autotune("sweep", "--model", "Llama-3.1-8B", "--tp", "2", "--tokens", "16", "--gpu", "h100", "--dry-run")
+    assert re.search(r"16x3072x4096 bf16 NT +32 ", result.out)
+    assert "8 buckets" in result.err
 
 
 @needs_no_gpu
@@ -159,7 +196,7 @@ def test_the_plot_shows_losses_as_plainly_as_wins():
     assert (bars.origin, bars.values, bars.kinds) == (1, [2, 0.5], ["our kernel runs", "PyTorch runs"])
 
 
-@pytest.mark.parametrize("command", ["--help", "sweep --help", "show", "report"])
+@pytest.mark.parametrize("command", ["--help", "sweep --help", "workload --model gpt2", "show", "report"])
 def test_help_and_the_reading_commands_import_no_torch(db, tmp_path, command):
     store_winners(db, winner())
     extra = ["-o", tmp_path] * (command == "report")

@@ -1,9 +1,10 @@
+import gzip
 import json
 
 import pytest
 
 from autotune.errors import UsageError
-from autotune.workloads import table, values
+from autotune.workloads import source, values
 from autotune.workloads.presets import default_workload
 from autotune.workloads.request import gather
 from autotune.workloads.task import bucketed
@@ -28,6 +29,8 @@ def read(tmp_path):
     "content",
     [
         CLEAN,
+        pytest.param(gzip.compress(CLEAN.encode()), id="gzip"),
+        "[draft] GemmTunableOp_shapes\n" + CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("4096", "4.096000e+03").replace(",1\n", ",1E+00\n") + "Total,4160,1088,3,,4\n#8,8,8\n",
@@ -62,7 +65,12 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(read, content):
         ("m,n,k,dtype\n1,2,3,bf61\n", "line 2: dtype must be"),
         ('m,n,k\n1,2,"3\n4,5,6\n', "unexpected end of data"),
         ("m,n,k\n1,2,3\n".encode("utf-16"), "not UTF-8"),
-        ("m,n,k,dtype\n1,2,3,int8\n", "no row that can be tuned"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged gzip file"),
+        ('{\n"calls": [,]}', "line 2: not valid JSON"),
+        ('{"a":' * 100_000, "nested too deeply"),
+        ('{"model_type": "llama"}', "pass it as --model"),
+        ('{"shapes": []}', "is JSON, but not a recording"),
+        ("m,n,k,dtype\n1,2,3,int8\n", "nothing that can be tuned"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -71,9 +79,13 @@ def test_a_bad_file_names_the_cause(read, content, message):
         read(content)
 
 
-def test_a_file_past_the_limit_is_refused(read):
-    with pytest.raises(UsageError, match="larger than 16 MiB"):
-        read(b"m,n,k\n".ljust(table.MAX_BYTES + 1, b"\n"))
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_past_the_limit_is_refused(read, monkeypatch, pack):
+    with pytest.raises(UsageError, match=r"larger than 16 MiB.*, the limit for CSV"):
+        read(pack(b"m,n,k\n".ljust(source.MAX_BYTES + 1, b"\n")))
+    monkeypatch.setattr(source, "MAX_JSON_BYTES", 2**20)
+    with pytest.raises(UsageError, match=r"larger than 1 MiB.*, the limit for JSON"):
+        read(pack(b"[]".ljust(2**20 + 1)))
 
 
 def test_what_is_assumed_ignored_or_left_out_is_noted(read):

@@ -1,0 +1,111 @@
+"""A transformer's sizes, from the `config.json` of a Hugging Face model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autotune.errors import UsageError
+from autotune.workloads import source, values
+from autotune.workloads.tally import Note
+from autotune.workloads.transformer import ATTENTION, EVERY, LAYERS, MLP, QKV, Transformer
+
+
+class _Design(NamedTuple):
+    """What a model's code fixes, and its config need not say."""
+
+    gated: bool
+    biased: frozenset[str] = frozenset()
+    layout: str = "NT"
+
+
+_DESIGNS = {
+    **dict.fromkeys(("llama", "mistral", "mixtral", "phi3", "qwen3", "qwen3_moe", "olmo", "olmo2"), _Design(True)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "granite", "cohere", "stablelm"), _Design(True)),
+    **dict.fromkeys(("qwen2", "qwen2_moe"), _Design(True, QKV)),
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), _Design(True, QKV)),
+    **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta", "vit", "phi"), _Design(False, EVERY)),
+    **dict.fromkeys(("bart", "bloom", "gpt_bigcode", "gpt_neox", "opt", "starcoder2"), _Design(False, LAYERS)),
+    **dict.fromkeys(("falcon", "t5"), _Design(False)),
+    "gpt2": _Design(False, LAYERS, "NN"),
+    "gptj": _Design(False, MLP | {"head"}),
+    "whisper": _Design(False, LAYERS - {"k"}),
+}
+_BIAS_SWITCHES = {
+    **dict.fromkeys(("bias", "use_bias", "enable_bias"), LAYERS),
+    "attention_bias": ATTENTION,
+    **dict.fromkeys(("qkv_bias", "use_qkv_bias"), QKV),
+    "mlp_bias": MLP,
+}
+
+# Each size goes by several names. The first that a config has counts.
+_HIDDEN = "hidden_size", "n_embd", "n_embed", "d_model", "dim"
+_INTERMEDIATE = (
+    *("intermediate_size", "n_inner", "d_ff"),
+    *("ffn_dim", "ffn_hidden_size", "decoder_ffn_dim", "hidden_dim"),
+)
+_HEADS = "num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads"
+_KV_HEADS = "num_key_value_heads", "num_kv_heads"
+_HEAD_DIM = "head_dim", "d_kv"
+_LAYERS = "num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"
+_EXPERTS = "num_local_experts", "num_experts", "n_routed_experts"
+
+
+def read_config(path: Path, note: Note) -> Transformer:
+    config = source.parse_json(path, source.read_text(path))
+    if not isinstance(config, dict):
+        raise UsageError(f"{path} must hold a JSON object, as a model's config.json does")
+    if isinstance(config.get("text_config"), dict):
+        note(f"{path}: read the language model alone, from text_config")
+        config = {key: config.get(key) for key in ("dtype", "torch_dtype")} | config["text_config"]
+    stated = {key: value for key, value in config.items() if value is not None}
+    try:
+        return _transformer(stated, lambda text: note(f"{path}: {text}"))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _transformer(config: Mapping[str, Any], note: Note) -> Transformer:
+    def size(names: tuple[str, ...], default: int | None = None) -> int:
+        if name := next((name for name in names if name in config), None):
+            return values.whole_number(json.dumps(config[name]).strip('"'), name)
+        if not default:
+            raise UsageError(f"there is no {names[0]}; add it, or run the model under `autotune record`")
+        return default
+
+    if "kv_lora_rank" in config:
+        raise UsageError("latent attention has other projections than q, k and v; use `autotune record`")
+    hidden, heads, design = size(_HIDDEN), size(_HEADS), _design(config, note)
+    intermediate = size(_INTERMEDIATE, None if design.gated else 4 * hidden)
+    if any(config.get(name) for name in _EXPERTS):
+        intermediate = size(("moe_intermediate_size",), intermediate)
+        note("listed one expert as the MLP, and left out the router and any shared or dense MLP")
+    if "quantization_config" in config:
+        note("ignored quantization_config, and listed the layers unquantised")
+    single_kv = config.get("multi_query") and not config.get("new_decoder_architecture")
+    labels = len(config["id2label"]) if isinstance(config.get("id2label"), dict) else None
+    dtype = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    return Transformer(
+        hidden,
+        intermediate,
+        heads,
+        kv_heads=1 if single_kv else size(_KV_HEADS, heads),
+        head_dim=size(_HEAD_DIM, hidden // heads),
+        vocab=size(("vocab_size", "num_labels"), labels),
+        layers=size(_LAYERS),
+        dtype=values.dtype(dtype) if dtype in ("float16", "bfloat16", "float32") else None,
+        **design._asdict(),
+    )
+
+
+def _design(config: Mapping[str, Any], note: Note) -> _Design:
+    kind = str(config.get("model_type", ""))
+    gated, biased, layout = _DESIGNS.get(kind) or _Design(gated="gelu" not in str(config.get("hidden_act")))
+    gated |= str(config.get("feed_forward_proj")).startswith("gated")
+    for switch, roles in _BIAS_SWITCHES.items():
+        if switch in config:
+            biased = biased | roles if config[switch] else biased - roles
+    if kind not in _DESIGNS:
+        mlp = "a gated MLP" if gated else "an MLP with no gate"
+        note(f"the model_type {kind[:40]!r} is not known; assumed {mlp}, and only the biases that the config names")
+    return _Design(gated, biased, layout)

@@ -1,0 +1,67 @@
+"""The workload that `--model` stands for."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.errors import UsageError
+from autotune.workloads import values
+from autotune.workloads.huggingface import read_config
+from autotune.workloads.tally import Note
+from autotune.workloads.task import Task
+from autotune.workloads.transformer import MODELS, Transformer
+from autotune.workloads.values import Dtype
+from autotune_kernels.dtypes import FP8
+from autotune_kernels.gemm.op import GEMM
+
+SERVING = "1..4096"
+"""Every rung, since a server's batches and prompts come in any size."""
+TRAINING = "1024,2048,4096,8192,16384"
+INTERPRETED = "16"
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    name: str
+    """A preset's, or the path of a config or of its folder."""
+    tp: int = 1
+    train: bool = False
+    tokens: str | None = None
+
+    def tasks(self, dtype: Dtype | None, layout: str | None, interpreted: bool, note: Note) -> list[Task]:
+        model = self._transformer(note)
+        element = dtype or model.dtype or Dtype("bf16")
+        if interpreted and not dtype and element.name == "bf16":
+            element = Dtype("fp16")
+        order = layout or ("NT" if element.name == FP8 else model.layout)
+        if order not in ("NT", "NN"):
+            raise UsageError(f"a model's layers are NT or NN; got --layout {order}")
+        if self.train and element.name == FP8:
+            raise UsageError("--train takes no fp8, which has no gradient here")
+
+        chosen = INTERPRETED if interpreted and self.tokens is None else self.tokens
+        serving, training = (SERVING, TRAINING) if chosen is None else (chosen, chosen)
+        backward = values.token_counts(training) if self.train else []
+        forward = sorted({*values.token_counts(serving), *backward})
+        tasks = []
+        for role, linear in model.linears(self.tp).items():
+            if max(linear.outputs, linear.inputs) > values.MAX_SIZE:
+                raise UsageError(f"{self.name}: the layer {role} has a size of more than {values.MAX_SIZE}")
+            lying = "NT" if role == "head" else order
+            problems = [linear.forward(tokens, element, lying) for tokens in forward]
+            problems += [problem for tokens in backward for problem in linear.backward(tokens, element, lying)]
+            tasks += [Task(GEMM, problem, linear.calls) for problem in problems]
+
+        tokens = f"--tokens {serving}" + f" ({training} for training)" * (self.train and training != serving)
+        assumed = [f"--dtype {element.name}"] * (dtype is None) + [tokens] * (self.tokens is None)
+        note(f"{self.name}: assumed {', '.join([*assumed, 'both fused and separate projections'])}")
+        return tasks
+
+    def _transformer(self, note: Note) -> Transformer:
+        if preset := MODELS.get(self.name.lower()):
+            return preset
+        path = Path(self.name)
+        if not (self.name and os.path.exists(path)):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+            known = ", ".join(MODELS)
+            raise UsageError(f"--model takes a config.json, its folder, or one of {known}; got {self.name[:200]!r}")
+        return read_config(path / "config.json" if path.is_dir() else path, note)

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from autotune.errors import UsageError
+from autotune.workloads.files import read_workload
+from autotune.workloads.presets import default_workload
+from autotune.workloads.recording import call_of, write_recording
+from autotune.workloads.task import Task, summed
+from autotune_kernels.gemm.op import GEMM
+from support import problem
+
+TASK = Task(GEMM, problem(), 3)
+CALL = call_of(TASK)
+
+
+def recording(*calls, version=1):
+    return {"format": "autotune-workload", "version": version, "calls": list(calls)}
+
+
+def test_every_op_survives_a_recording_whatever_the_order_of_its_calls(tmp_path):
+    tasks, one, other = default_workload() * 2, tmp_path / "one", tmp_path / "other"
+    write_recording(one, tasks)
+    write_recording(other, reversed(tasks))
+    assert one.read_text() == other.read_text()
+    read = read_workload(one, pytest.fail)
+    assert len(read) == len(json.loads(one.read_text())["calls"]) <= len(tasks) // 2
+    assert set(read) == set(summed(tasks))
+    assert sum(task.count for task in read) == sum(task.count for task in tasks)
+
+
+def test_a_recording_replaces_the_last_one_whole_and_may_be_empty(tmp_path):
+    path = tmp_path / "work.json"
+    write_recording(path, [TASK])
+    with path.open() as earlier:
+        write_recording(path, [])
+        assert json.load(earlier) == recording(CALL)
+    assert read_workload(path, pytest.fail) == []
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_user_s_own_kernel_is_counted_in_a_note(tmp_path):
+    path, notes = tmp_path / "work.json", []
+    path.write_text(json.dumps(recording({"op": "softcap", "count": 2, "n": 8}, CALL)))
+    assert read_workload(path, notes.append) == [TASK]
+    assert "left out 1 problem: softcap is not a built-in op" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (recording(version=2), "version 2, and this autotune reads 1; upgrade"),
+        (recording(version="1"), 'must have a "version" number'),
+        (recording(CALL, 7), 'call 2: a call is an object with an "op"'),
+        (recording(CALL | {"count": 0}), "call 1: count must be a whole number"),
+        (recording(CALL | {"m": 2**31 + 1}), "call 1: not a GEMM problem"),
+        ([CALL | {"k": 66}], "call 1: align_a must divide 2 for these sizes; got 8"),
+        ([{"op": "relu", "shape": [8]}], "call 1: not a pointwise problem"),
+    ],
+)
+def test_a_bad_recording_names_the_call_and_the_cause(tmp_path, document, message):
+    (tmp_path / "work.json").write_text(json.dumps(document))
+    with pytest.raises(UsageError, match=message):
+        read_workload(tmp_path / "work.json", print)

@@ -55,9 +55,9 @@ class Call:
             case "baddbmm", [_, Tensor() as a, Tensor() as b, *_]:
                 self.assumed.append("bmm in place of baddbmm")
                 return self._plain(a, b)
-            case "addmm", [Tensor() as c, Tensor() as a, Tensor() as b, beta, *_]:
+            case "addmm", [Tensor() as c, Tensor() as a, Tensor() as b, (int() | float() | None) as beta, *_]:
                 return self._plain(a, b) if beta == 0 else self._added(self._plain(a, b), c)
-            case "_addmm_activation", [Tensor() as c, Tensor() as a, Tensor() as b, _, _, gelu, *_]:
+            case "_addmm_activation", [Tensor() as c, Tensor() as a, Tensor() as b, _, _, (bool() | None) as gelu, *_]:
                 return fusion.with_activation(self._added(self._plain(a, b), c), "gelu" if gelu else "relu")
             case ("_scaled_mm", [Tensor() as a, Tensor() as b, scale_a, scale_b, bias, _, result, *_]) | (
                 "_scaled_mm_v2", [Tensor() as a, Tensor() as b, scale_a, _, _, scale_b, _, _, bias, result, *_]
@@ -97,8 +97,8 @@ class Call:
         common = semantics.promoted(inputs)
         common = torch.float32 if name == "div" and not common.is_floating_point else common
         dtype = DTYPE_NAMES[common]
-        if out is not None and (out.dtype, out.shape) != (common, shape):
-            raise NoKernelError("`out` has not the result's dtype and shape")
+        if out is not None and ((out.dtype, out.shape) != (common, shape) or 0 in out.squeeze().stride()):
+            raise NoKernelError("`out` has not the result's dtype and shape, or overlaps itself")
         operands = [
             Operand(DTYPE_NAMES[x.dtype], semantics.stretched(x, shape)) if isinstance(x, Tensor) else Operand(dtype)
             for x in inputs

@@ -17,11 +17,14 @@ class _Design(NamedTuple):
     gated: bool
     biased: frozenset[str] = frozenset()
     layout: str = "NT"
+    head_dim: int | None = None
+    """Where it is by default not the hidden size over the heads."""
 
 
 _DESIGNS = {
-    **dict.fromkeys(("llama", "mistral", "mixtral", "phi3", "qwen3", "qwen3_moe", "olmo", "olmo2"), _Design(True)),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "granite", "cohere", "stablelm"), _Design(True)),
+    **dict.fromkeys(("llama", "mistral", "mixtral", "phi3", "qwen3_moe"), _Design(True)),
+    **dict.fromkeys(("cohere", "granite", "olmo", "olmo2", "stablelm"), _Design(True)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), _Design(True, head_dim=256)),
     **dict.fromkeys(("qwen2", "qwen2_moe"), _Design(True, QKV)),
     **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), _Design(True, QKV)),
     **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta", "vit", "phi"), _Design(False, EVERY)),
@@ -29,6 +32,7 @@ _DESIGNS = {
     **dict.fromkeys(("falcon", "t5"), _Design(False)),
     "gpt2": _Design(False, LAYERS, "NN"),
     "gptj": _Design(False, MLP | {"head"}),
+    "qwen3": _Design(True, head_dim=128),
     "whisper": _Design(False, LAYERS - {"k"}),
 }
 _BIAS_SWITCHES = {
@@ -90,22 +94,24 @@ def _transformer(config: Mapping[str, Any], note: Note) -> Transformer:
         intermediate,
         heads,
         kv_heads=1 if single_kv else size(_KV_HEADS, heads),
-        head_dim=size(_HEAD_DIM, hidden // heads),
+        head_dim=size(_HEAD_DIM, design.head_dim or hidden // heads),
         vocab=size(("vocab_size", "num_labels"), labels),
         layers=size(_LAYERS),
         dtype=values.dtype(dtype) if dtype in ("float16", "bfloat16", "float32") else None,
-        **design._asdict(),
+        gated=design.gated,
+        biased=design.biased,
+        layout=design.layout,
     )
 
 
 def _design(config: Mapping[str, Any], note: Note) -> _Design:
     kind = str(config.get("model_type", ""))
-    gated, biased, layout = _DESIGNS.get(kind) or _Design(gated="gelu" not in str(config.get("hidden_act")))
-    gated |= str(config.get("feed_forward_proj")).startswith("gated")
+    design = _DESIGNS.get(kind) or _Design(gated="gelu" not in str(config.get("hidden_act")))
+    gated, biased = design.gated or str(config.get("feed_forward_proj")).startswith("gated"), design.biased
     for switch, roles in _BIAS_SWITCHES.items():
         if switch in config:
             biased = biased | roles if config[switch] else biased - roles
     if kind not in _DESIGNS:
         mlp = "a gated MLP" if gated else "an MLP with no gate"
         note(f"the model_type {kind[:40]!r} is not known; assumed {mlp}, and only the biases that the config names")
-    return _Design(gated, biased, layout)
+    return design._replace(gated=gated, biased=biased)

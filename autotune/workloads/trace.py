@@ -103,7 +103,7 @@ def _arguments(types: Any, shapes: Any, strides: Any, texts: Any) -> list[Any]:
         return [_argument(*each) for each in zip(*columns, strict=True)]
     except UsageError:
         raise
-    except (RuntimeError, TypeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         raise UsageError("the recorded types, sizes and strides describe no tensors") from None
 
 

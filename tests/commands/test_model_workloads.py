@@ -91,6 +91,10 @@ def test_the_dtype_is_the_option_s_or_else_the_config_s(config):
     assert {each.split("x")[0] + each.split()[1] for each in listed("gpt2", interpreted=True)[0]} == {"16fp16"}
 
 
+def test_gemma_s_heads_have_their_own_default_size(config):
+    assert "1x64x1024 bf16 NT" in listed(config(GATED | {"model_type": "gemma3_text"}))[0]
+
+
 def test_what_a_config_leaves_open_is_noted(config):
     problems, notes = listed(config(GATED | {"model_type": "new", "num_experts": 8, "moe_intermediate_size": 40}))
     assert "1x80x64 bf16 NT" in problems

@@ -1,7 +1,7 @@
 """Tune once per GPU, ship the database, run whichever is faster: our kernel or PyTorch's.
 
-The public interface is `autotune.dispatch`, the decorators `pointwise` and `tunable`, and the `autotune` command. Every
-other module is internal.
+The public interface is `autotune.dispatch`, `enable` and `disable`, the decorators `pointwise` and `tunable`, and the
+`autotune` command. Every other module is internal.
 """
 
 import importlib
@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autotune import dispatch
+    from autotune.routing.aten.switch import disable, enable
     from autotune.routing.streaming.custom import pointwise
     from autotune.tunables.kernel import tunable
 
-__all__ = ["dispatch", "pointwise", "tunable"]
+__all__ = ["disable", "dispatch", "enable", "pointwise", "tunable"]
 
-_HOMES = {"pointwise": "routing.streaming.custom", "tunable": "tunables.kernel"}
+_HOMES = {
+    "disable": "routing.aten.switch",
+    "enable": "routing.aten.switch",
+    "pointwise": "routing.streaming.custom",
+    "tunable": "tunables.kernel",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Tensor operations that run whichever is faster on this GPU: our tuned kernel, or PyTorch's."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path as _Path
 from typing import Any
 
 from autotune import settings as _settings
@@ -9,6 +10,7 @@ from autotune.routing import router as _router
 from autotune.routing.gemm import addmm as _addmm
 from autotune.routing.gemm import linear as _linear
 from autotune.routing.gemm import matmul as _matmul
+from autotune.routing.gemm import opaque as _opaque  # noqa: F401  Registers the operators that torch.compile sees.
 from autotune.routing.gemm import running as _running
 from autotune.routing.gemm import scaled_mm as _scaled_mm
 from autotune.routing.gemm.addmm import addmm
@@ -38,6 +40,7 @@ from autotune.routing.streaming.functions import (
     zeros_like,
 )
 from autotune.routing.streaming.reduction import reduce
+from autotune.routing.warming import warmup
 from autotune.tunables.kernel import Tunable as _Tunable
 
 __all__ = [
@@ -61,11 +64,13 @@ __all__ = [
     "mul",
     "reduce",
     "relu",
+    "save_misses",
     "scaled_mm",
     "silu",
     "silu_mul",
     "stats",
     "sub",
+    "warmup",
     "where",
     "zeros_like",
 ]
@@ -127,3 +132,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Expl
 def stats() -> dict[str, int]:
     """Calls so far under each source: 'tuned', 'predicted' and 'torch'. A graph's replays are not calls."""
     return dict(_router.calls)
+
+
+def save_misses(path: _settings.PathLike) -> None:
+    """Write the buckets that calls have found no winner for so far, as a workload for `autotune sweep`."""
+    from autotune.workloads.recording import write_recording
+
+    write_recording(_Path(path), _router.with_router(lambda _: list(_router.misses.values())))

@@ -93,10 +93,11 @@ def dispatched(task: Task) -> timing.Runner:
 
 
 def copy_rate(timer: timing.GraphTimer) -> float:
-    """Bytes read and written in a microsecond."""
+    """Bytes read and written in a microsecond. By a kernel too, since a graph's own copy node can be the slower."""
     source, target = torch.randn(2, 2**28, device="cuda")
-    [samples] = timer.race([target.copy_], [(source,)] * 2, ROUNDS, SAMPLE_US)
-    return float(2 * source.nbytes / statistics.median(samples))
+    copies = target.copy_, lambda x: torch.neg(x, out=target)
+    samples = timer.race(copies, [(source,)] * 2, ROUNDS, SAMPLE_US)
+    return float(2 * source.nbytes / min(map(statistics.median, samples)))
 
 
 def measure(task: Task, timer: timing.GraphTimer, peers: bool) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from torch import Tensor
 import autotune
 
 
-def in_torch(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> dict[str, Tensor]:
-    summed = x + residual
+def in_torch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> dict[str, Tensor]:
+    summed = x if residual is None else x + residual
     normed = torch.nn.functional.rms_norm(summed.float(), weight.shape, weight.float(), eps)
     return {"normed": normed.to(x.dtype), "summed": summed}
 
@@ -29,17 +29,19 @@ def add_rmsnorm_kernel(x, residual, weight, normed, summed, rows, cols, eps, ROW
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, COLS)[None, :]
     offsets, inside = row * cols + col, (row < rows) & (col < cols)
-    total = tl.load(x + offsets, inside, 0.0) + tl.load(residual + offsets, inside, 0.0)
-    tl.store(summed + offsets, total, inside)
+    total = tl.load(x + offsets, inside, 0.0)
+    if residual is not None:
+        total += tl.load(residual + offsets, inside, 0.0)
+        tl.store(summed + offsets, total, inside)
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / cols + eps)
     tl.store(normed + offsets, wide * scale * tl.load(weight + col, col < cols), inside)
 
 
-def add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+def add_rmsnorm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
     """The normed sum, and the sum itself, which is the next residual."""
-    x, residual, cols = x.contiguous(), residual.contiguous(), x.shape[-1]
-    normed, summed, rows = torch.empty_like(x), torch.empty_like(x), x.numel() // cols
+    x, residual, cols = x.contiguous(), None if residual is None else residual.contiguous(), x.shape[-1]
+    normed, summed, rows = torch.empty_like(x), x if residual is None else torch.empty_like(x), x.numel() // cols
     add_rmsnorm_kernel[lambda meta: (-(-rows // meta["ROWS"]),)](x, residual, weight, normed, summed, rows, cols, eps)
     return normed, summed
 

@@ -53,6 +53,9 @@ class Store:
         """One for each Triton version and fingerprint that the bucket was tuned with, the newest first."""
         return self._select(Winner, "winners", _IN_BUCKET, [*gpu[:3], op, bucket])
 
+    def winners_on(self, gpu: GpuRecord, op: str) -> list[Winner]:
+        return self._select(Winner, "winners", f"{_ON_GPU} AND op = ?", [*gpu[:3], op])
+
     def winners_like(self, op: str, stem: str) -> list[Winner]:
         """On any GPU, those whose bucket's name starts with `stem`."""
         where = "gpu_id IN (SELECT id FROM gpus) AND op = ? AND bucket BETWEEN ? AND ?"  # So that the index serves.

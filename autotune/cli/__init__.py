@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from autotune.cli import inspect, sweep, workload
+from autotune.cli import inspect, record, sweep, workload
 from autotune.cli.console import note
 from autotune.errors import UsageError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (sweep.sweep, workload.workload, inspect.show, inspect.explain, inspect.report):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(record.record)
 
 
 def main() -> None:

@@ -52,7 +52,7 @@ def plan(tasks: Sequence[Task], targets: Sequence[Target], options: Options, dat
                 configs = len(task.op.space(task.problem, gpu))
                 tuned = store and not options.retune and Ledger(store, gpu).winner(task.op, task.problem)
                 remark = obstacle(task, gpu) or (State.KEPT if tuned else "")
-                allowance = 0 if remark else options.allowance(configs, gpu.interpreted)
+                allowance = 0 if remark else options.allowance(configs, gpu.interpreted, task.op.trials)
                 lines.append(
                     (
                         task.op.name,

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import astuple
 
 from autotune.settings import Settings, default_database
@@ -27,32 +27,21 @@ class Catalog:
 
     def find(self, op: AnySubject, problem: Problem, gpu: Gpu, *, creating: bool = False) -> Winner | str:
         """The bucket's winner, or why there is none. If the caller is `creating` the database, it may be missing."""
-        creating |= self._settings.on_miss == "tune"
         key = op, problem.bucket, gpu
         if key in self._found:
             return self._found[key]
-        reason = f"{gpu.name} has no winner for {problem.bucket}"
-        unusable = None
-        for index, path in enumerate(self._settings.db):
-            try:
-                # A connection for each look-up is cheap, and is never shared by threads or across a fork.
-                with Store(path, timeout=LOCK_TIMEOUT) as store:
-                    winners = store.winners_of(GpuRecord(*astuple(gpu)), op.name, problem.bucket)
-            except DatabaseError as error:
-                reason = str(error)
-                expected = path == default_database() or (index == 0 and creating)
-                if not (expected and isinstance(error, MissingDatabaseError)):
-                    self.warn_once(path, f"{error}. Calls run without it")
-                continue
-            for winner in (each for each in winners if concerns(each, op)):
-                if not (unusable := defect(winner, op, gpu)):
-                    self._found[key] = winner
-                    return winner
-        if unusable:
-            reason = f"the winner for {problem.bucket} is not used: {unusable}"
-            remedy = "`autotune sweep` renews it and any others like it" if op.built_in else "on_miss=tune renews it"
-            self.warn_once("unusable", f"{reason}. {remedy}")
-        return reason
+        reasons = [f"{gpu.name} has no winner for {problem.bucket}"]
+        record = GpuRecord(*astuple(gpu))
+        winners = self._read(lambda store: store.winners_of(record, op.name, problem.bucket), reasons, creating)
+        for winner in self._usable(winners, op, gpu, reasons):
+            self._found[key] = winner
+            return winner
+        return reasons[-1]
+
+    def winners(self, op: AnySubject, gpu: Gpu) -> list[Winner]:
+        """All that calls would use."""
+        stored = self._read(lambda store: store.winners_on(GpuRecord(*astuple(gpu)), op.name), [], creating=False)
+        return list({each.bucket: each for each in reversed([*self._usable(stored, op, gpu, [])])}.values())
 
     def keep(self, op: AnySubject, problem: Problem, gpu: Gpu, winner: Winner) -> None:
         """One that was just tuned, and perhaps could not be stored."""
@@ -73,6 +62,35 @@ class Catalog:
                 if any(winner.beats_torch for stem in stems for winner in store.winners_like(op.name, stem)):
                     return True
         return False
+
+    def _read(self, query: Callable[[Store], list[Winner]], reasons: list[str], creating: bool) -> Iterator[Winner]:
+        """From each database in turn. What is wrong with one is added to the reasons."""
+        for index, path in enumerate(self._settings.db):
+            try:
+                # A connection for each look-up is cheap, and is never shared by threads or across a fork.
+                with Store(path, timeout=LOCK_TIMEOUT) as store:
+                    winners = query(store)
+            except DatabaseError as error:
+                reasons.append(str(error))
+                expected = path == default_database() or (index == 0 and (creating or self._settings.on_miss == "tune"))
+                if not (expected and isinstance(error, MissingDatabaseError)):
+                    self.warn_once(path, f"{error}. Calls run without it")
+            else:
+                yield from winners
+
+    def _usable(self, winners: Iterable[Winner], op: AnySubject, gpu: Gpu, reasons: list[str]) -> Iterator[Winner]:
+        """Warns, once all have been taken, of a bucket that has only unusable ones."""
+        defects: dict[str, str | None] = {}
+        for winner in (each for each in winners if concerns(each, op)):
+            if reason := defect(winner, op, gpu):
+                defects.setdefault(winner.bucket, reason)
+            else:
+                defects[winner.bucket] = None
+                yield winner
+        if bucket := next(filter(defects.get, defects), None):
+            reasons.append(f"the winner for {bucket} is not used: {defects[bucket]}")
+            remedy = "`autotune sweep` renews it and any others like it" if op.built_in else "on_miss=tune renews it"
+            self.warn_once("unusable", f"{reasons[-1]}. {remedy}")
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned:

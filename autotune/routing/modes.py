@@ -1,7 +1,7 @@
 """PyTorch's modes, which a bare launch would silently leave out: autocast, autograd, transforms and TF32."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from autotune_kernels.devices import INTERPRETING
 
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
 INTERCEPTED = "a tracer or transform is active, or an operand's values are not in its memory"
-_DEVICE_TYPE = "cpu" if INTERPRETING else "cuda"
+DEVICE_TYPE = "cpu" if INTERPRETING else "cuda"
 
 torch_precision: Callable[[], str] = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 """`torch.backends.cuda.matmul.fp32_precision`, which reflects the older switches too, without its attribute chain."""
@@ -52,9 +52,19 @@ def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def save(ctx: Any, values: Sequence[Any]) -> None:
+    """`save_for_backward`, of values that need not all be tensors."""
+    ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in values))
+    ctx.others = [None if isinstance(each, Tensor) else each for each in values]
+
+
+def saved(ctx: Any) -> list[Any]:
+    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+
+
 def autocast_dtype(out: Tensor | None) -> torch.dtype | None:
     """Autocast leaves calls with an `out` alone."""
-    return torch.get_autocast_dtype(_DEVICE_TYPE) if out is None and torch.is_autocast_enabled(_DEVICE_TYPE) else None
+    return torch.get_autocast_dtype(DEVICE_TYPE) if out is None and torch.is_autocast_enabled(DEVICE_TYPE) else None
 
 
 def needs_cast(tensor: Tensor | None, autocast: torch.dtype | None) -> bool:

@@ -12,7 +12,7 @@ from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
-from tuning_db import Winner
+from tuning_db import MIN_GAIN, Winner
 
 TUNED, PREDICTED, TORCH = "tuned", "predicted", "torch"
 
@@ -21,6 +21,8 @@ class Rival(Enum):
     """What PyTorch has to offer for a call."""
 
     EQUAL = auto()
+    BEHIND_US = auto()
+    """Its own kernel, but the call came to us from its dispatcher. Handing back takes the host longer than a launch."""
     STAND_IN = auto()
     """Another way to a result as good. It runs where it was seen to be the faster, but not on a miss."""
     IMITATION = auto()
@@ -74,7 +76,7 @@ def choose(
         config = op.config(winner.family, winner.config)
         if config not in broken and op.fits(problem, config, gpu):
             tuned = Choice(TUNED, described(winner), config)
-            return tuned if ours_only else _against_torch(tuned, winner, problem)
+            return tuned if ours_only else _against_torch(tuned, winner, problem, rival is Rival.BEHIND_US)
         fallback = Choice(TORCH, f"the winner for {problem.bucket} cannot run {problem} here")
     if ours_only or rival is Rival.STAND_IN:
         for config in _ranked(op, _representative(problem), gpu):
@@ -101,14 +103,14 @@ def described(winner: Winner) -> str:
     return f"on {winner.gpu.name} the winner for {winner.bucket} took {winner.time_us:.1f} us{against}"
 
 
-def _against_torch(tuned: Choice, winner: Winner, problem: Problem) -> Choice:
-    if not winner.beats_torch:
+def _against_torch(tuned: Choice, winner: Winner, problem: Problem, ties_are_ours: bool) -> Choice:
+    if not (winner.beats_torch or (ties_are_ours and (winner.gain or 1) > 1 - MIN_GAIN)):
         return Choice(TORCH, f"{tuned.reason}, which is no lead beyond the noise")
     for name, size in problem.ladder.items():
         low, high = map(int, winner.serves[name])
         if not low <= size <= high:
             return Choice(TORCH, f"{tuned.reason}, but was seen to win only for {name} from {low} to {high}")
-    if not winner.beats_torch_eagerly:
+    if not (winner.beats_torch_eagerly or ties_are_ours):
         reason = (
             f"{tuned.reason}, but its launch takes the host {winner.host_us:.1f} us, so it runs only in CUDA graphs"
         )

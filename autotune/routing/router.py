@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from autotune.recorder import counting
 from autotune.routing.catalog import Catalog
 from autotune.routing.policy import PREDICTED, TORCH, TUNED, Choice, Explanation, Rival, choose
 from autotune.routing.tune_now import tune_now
 from autotune.settings import Settings
 from autotune.tuning.process import describe
+from autotune.workloads.task import Task
 from autotune_kernels.devices import gpu_of
 from autotune_kernels.interfaces import AnyOp, AnySubject, Config, Problem
 from autotune_kernels.launch import Launch, bind
@@ -26,6 +28,10 @@ torch_shapes: set[Hashable] = set()
 """Shapes that go to PyTorch whatever else is true of a call. Knowing so takes half the time of a plan's whole key."""
 calls = {TUNED: 0, PREDICTED: 0, TORCH: 0}
 
+misses: dict[Hashable, Task] = {}
+"""By bucket. A count is of the plans that were made, since counting calls would cost each of them."""
+on_reconfigure: "Callable[[Router], None] | None" = None
+
 _lock = threading.RLock()
 _configured: dict[str, Any] = {}
 _router: "Router | None" = None
@@ -35,6 +41,8 @@ class Router:
     """What holds for as long as the settings do."""
 
     def __init__(self, settings: Settings) -> None:
+        if counting.is_recording():  # Only our own launches can be counted as the problems that they are.
+            settings = replace(settings, use="kernels", on_miss="fallback")
         self.settings, self.catalog = settings, Catalog(settings)
         self._broken: dict[Hashable, set[Config]] = {}
         self._tuned: set[Hashable] = set()
@@ -52,6 +60,11 @@ class Router:
         bucket = op, problem.bucket, gpu
         while True:
             choice = self.choose(op, problem, device, rival)
+            if choice.miss and op.built_in:
+                first = misses.get(bucket, Task(op, problem, 0))
+                misses[bucket] = replace(first, count=first.count + 1)
+            elif not choice.miss:
+                misses.pop(bucket, None)
             if choice.miss and self.settings.on_miss == "error":
                 missing = self.catalog.find(op, problem, gpu)
                 raise no_winner(op, problem, missing)
@@ -63,7 +76,7 @@ class Router:
             if choice.config is None:
                 return choice, None
             try:
-                return choice, bind(op.call(problem, choice.config, gpu), device)
+                return choice, counting.counted(bind(op.call(problem, choice.config, gpu), device), op, problem)
             except Exception as error:
                 self._broken.setdefault(bucket, set()).add(choice.config)
                 self.catalog.warn_once("broken", f"{choice.config} does not load, so is not used: {describe(error)}")
@@ -135,3 +148,5 @@ def reconfigure(changes: dict[str, Any]) -> None:
         _configured.update(changes)
         plans.clear()
         torch_shapes.clear()
+        if on_reconfigure:
+            on_reconfigure(_router)

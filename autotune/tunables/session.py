@@ -50,6 +50,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng(cards),
         torch.inference_mode(False),
         torch.no_grad(),
+        torch.autograd.set_multithreading_enabled(False),  # Autograd's own thread would wait for the router's lock.
         torch.autocast(device.type, enabled=False),
         torch._C._DisableTorchDispatch(),
     ):

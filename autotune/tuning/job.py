@@ -165,7 +165,8 @@ class Job:
             self.obstacle = "no config fits it"
             return None
         self._space_size = len(configs)
-        self._allowance = options.allowance(len(configs), self._gpu.interpreted) + (self._incumbent is not None)
+        allowance = options.allowance(len(configs), self._gpu.interpreted, self._op.trials)
+        self._allowance = allowance + (self._incumbent is not None)
         self._seeds = self._seeds[: max(1, (self._allowance - 1) // 4)]
         self._queue = {seed: self._compile(seed) for seed in self._seeds if seed not in self.outcomes}
         self._search = Search(self._problem, configs, self._gpu, options.sampler, surrogate)

@@ -28,8 +28,8 @@ class Options:
     run_timeout: float = 30
     """Seconds for a trial, on top of what the problem's size calls for."""
 
-    def allowance(self, configs: int, interpreted: bool) -> int:
-        """Trials for a bucket whose space has this many configs."""
+    def allowance(self, configs: int, interpreted: bool, usual: int | None = None) -> int:
+        """Trials for a bucket whose space has this many configs. `usual` is its op's own default."""
         if self.trials is None and (self.deadline is not None or self.sampler is Sampler.EXHAUSTIVE):
             return configs
-        return min(configs, self.trials or (INTERPRETER_TRIALS if interpreted else DEFAULT_TRIALS))
+        return min(configs, self.trials or (INTERPRETER_TRIALS if interpreted else usual or DEFAULT_TRIALS))

@@ -36,4 +36,4 @@ def precompile(
 
 def _favourites(task: Task, gpu: Gpu, options: Options) -> list[Config]:
     configs = task.op.favourites(task.problem, gpu)
-    return configs[: options.allowance(len(configs), gpu.interpreted)]
+    return configs[: options.allowance(len(configs), gpu.interpreted, task.op.trials)]

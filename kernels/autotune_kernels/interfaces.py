@@ -137,6 +137,8 @@ class Op(Subject[P, C]):
     """A subject that can be tuned from a problem alone. A kernel takes the op's inputs, then its outputs."""
 
     families: Mapping[str, Family[P, C]]
+    trials: int | None = None
+    """For a bucket, where the usual number would be more than its space needs."""
 
     @functools.cached_property
     def fingerprints(self) -> Mapping[str, str]:

@@ -1,6 +1,6 @@
 """`dispatch.addmm`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +76,12 @@ class _Addmm(Operation):
         if call.out is None:
             return torch.addmm(c, a, b, beta=beta, alpha=alpha)
         return torch.addmm(c, a, b, beta=beta, alpha=alpha, out=call.out)
+
+    def opaque(self, call: Call, needs_grad: bool) -> Any:
+        (a, b, c), (alpha, beta) = call.tensors, call.factors
+        if not (call.options[0].real and a.is_floating_point()):
+            return self.eager(call)
+        return torch.ops.autotune.addmm(c, a, b, beta, alpha, call.precision)
 
     def split(self, call: Call) -> Split:
         """An output that lies by columns takes the transposed product, which lies by rows."""

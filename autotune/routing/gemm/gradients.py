@@ -1,6 +1,6 @@
 """The gradients of alpha * (a @ b) + beta * addends. Their products are dispatched in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,25 +13,28 @@ class Recorded(torch.autograd.Function):
         ctx: Any, compute: Callable[[], Tensor], matmul: Callable[[Tensor, Tensor], Tensor], alpha: float, beta: float,
         a: Tensor, b: Tensor, *addends: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        needs_a, needs_b = ctx.needs_input_grad[4:6]
-        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
-        ctx.matmul, ctx.alpha, ctx.beta = matmul, alpha, beta
-        ctx.shapes = [None if each is None else each.shape for each in (a, b, *addends)]
-        ctx.b_transposed = b.dim() == 2 and b.stride(0) == 1
+        keep_operands(ctx, matmul, a, b, ctx.needs_input_grad[4:6])
+        ctx.alpha, ctx.beta, ctx.addends = alpha, beta, [None if each is None else each.shape for each in addends]
         return compute()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         addends = (
             _times(grad.sum_to_size(shape), ctx.beta) if needed else None
-            for shape, needed in zip(ctx.shapes[2:], ctx.needs_input_grad[6:], strict=True)
+            for shape, needed in zip(ctx.addends, ctx.needs_input_grad[6:], strict=True)
         )
-        operands = (None if each is None else _times(each, ctx.alpha) for each in _operand_gradients(ctx, grad))
+        operands = (None if each is None else _times(each, ctx.alpha) for each in of_operands(ctx, grad))
         return None, None, None, None, *operands, *addends
 
 
-def _operand_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (a, b), (a_shape, b_shape, *_) = ctx.saved_tensors, ctx.shapes
+def keep_operands(ctx: Any, matmul: Callable[..., Tensor], a: Tensor, b: Tensor, wanted: Sequence[bool]) -> None:
+    """What `of_operands` needs. Each operand is kept only for the other's gradient."""
+    ctx.save_for_backward(a if wanted[1] else None, b if wanted[0] else None)
+    ctx.matmul, ctx.shapes, ctx.b_transposed = matmul, (a.shape, b.shape), b.dim() == 2 and b.stride(0) == 1
+
+
+def of_operands(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
     # Vectors become matrices, as in the forward product.
     a_matrix, b_matrix = (a_shape if a_shape[1:] else (1, *a_shape)), (b_shape if b_shape[1:] else (*b_shape, 1))
     grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad

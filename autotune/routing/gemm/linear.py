@@ -4,6 +4,8 @@ An activation's gradient needs the sums that went into it, which a fused kernel 
 needed the products run first, and PyTorch applies the activation.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -76,19 +78,25 @@ class _Linear(Operation):
 
     def eager(self, call: Call) -> Tensor:
         x, weight, bias, residual = call.tensors
-        return _finish(functional.linear(x, weight, bias), call.options[0], residual)
+        return finish(functional.linear(x, weight, bias), call.options[0], residual)
+
+    def opaque(self, call: Call, needs_grad: bool) -> Any:
+        (x, weight, bias, residual), [activation] = call.tensors, call.options
+        if activation and needs_grad:
+            return None
+        return torch.ops.autotune.linear(x, weight, bias, activation, residual, call.precision)
 
     def split(self, call: Call) -> Split:
         x, weight, bias, residual = call.tensors
         first = linear_call(x, weight, bias, precision=call.precision)
-        return Split(first, lambda sums: _finish(sums, call.options[0], residual))
+        return Split(first, lambda sums: finish(sums, call.options[0], residual))
 
     def recorded(self, call: Call, multiply: Multiply) -> Tensor:
         x, weight, bias, residual = call.tensors
         return record(call, multiply, x, weight.T, bias, residual)
 
 
-def _finish(sums: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
+def finish(sums: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
     result = ACTIVATE[activation](sums)
     return result if residual is None else torch.add(result, residual)
 
@@ -107,6 +115,9 @@ class _Gated(Operation):
     def eager(self, call: Call) -> Tensor:
         x, gate, up = call.tensors
         return ACTIVATE[call.options[0]](functional.linear(x, gate)) * functional.linear(x, up)
+
+    def opaque(self, call: Call, needs_grad: bool) -> Any:
+        return None if needs_grad else torch.ops.autotune.gated_linear(*call.tensors, *call.options)
 
     def split(self, call: Call) -> Split:
         x, gate, up = call.tensors

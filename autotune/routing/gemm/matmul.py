@@ -1,6 +1,7 @@
 """`dispatch.matmul`."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,6 +70,9 @@ class _Matmul(Operation):
     def eager(self, call: Call) -> Tensor:
         a, b = call.tensors
         return torch.matmul(a, b) if call.out is None else torch.matmul(a, b, out=call.out)
+
+    def opaque(self, call: Call, needs_grad: bool) -> Any:
+        return torch.ops.autotune.matmul(*call.tensors, call.precision)
 
     def recorded(self, call: Call, multiply: Multiply) -> Tensor:
         return record(call, multiply, *call.tensors)

@@ -36,6 +36,8 @@ class Split(NamedTuple):
 class Operation(ABC):
     autocast = 0
     """How many of a call's tensors, from the first on, autocast converts."""
+    hooked = False
+    """Whether its calls come from PyTorch's dispatcher, below autograd."""
 
     @abstractmethod
     def pose(self, call: Call, needs_grad: bool) -> Product | None:
@@ -48,6 +50,10 @@ class Operation(ABC):
     def is_native(self, call: Call) -> bool:
         """Whether `eager` is an operation of PyTorch's own, and not a slow imitation."""
         return True
+
+    def opaque(self, call: Call, needs_grad: bool) -> Tensor | None:
+        """The call as a custom operator, for `torch.compile`. None if it must be split."""
+        raise NotImplementedError
 
     def split(self, call: Call) -> Split:
         raise NotImplementedError

@@ -54,7 +54,7 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
         devices = " and ".join(dict.fromkeys(str(each.device) for each in tensors))
         return declined(settings, call, f"there is no kernel for tensors on {devices}")
 
-    autocast, needs_grad = modes.autocast_dtype(call.out), modes.needs_grad(tensors)
+    autocast, needs_grad = modes.autocast_dtype(call.out), modes.needs_grad(tensors) and not call.operation.hooked
     cast = with_cast(call, autocast, lambda tensor, dtype: torch.empty_like(tensor, dtype=dtype, device="meta"))
     try:
         product = call.operation.pose(cast, needs_grad)
@@ -69,6 +69,8 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     )
     differing = None if problem.precision in (None, own) else asked
     rival = gemm_rival(problem, own) if problem.invariant or call.operation.is_native(call) else Rival.IMITATION
+    if rival is Rival.EQUAL and call.operation.hooked:
+        rival = Rival.BEHIND_US
     if not load:
         choice, launch = router.choose(GEMM, problem, device, rival), None
     else:

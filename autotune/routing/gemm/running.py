@@ -23,6 +23,7 @@ from autotune.routing.router import (
     with_router,
 )
 from autotune.settings import checked
+from autotune_kernels.gemm.op import GEMM
 
 _FLOAT32 = torch.float32
 
@@ -124,12 +125,24 @@ def _by_torch(call: Call, precision: str | None) -> Tensor:
 
 
 def _traced(call: Call) -> Tensor:
+    """Under `torch.compile`. Where we have nothing to offer, the compiler gets operators that it can see into."""
     configured, invariant = traced_numerics()
     precision = configured if call.precision is None else checked("precision", call.precision)
-    return _untraced(call) if strict_demand(call, precision, invariant) else _by_torch(call, precision)
+    strict, tensors = strict_demand(call, precision, invariant), [x for x in call.tensors if x is not None]
+    plain = all(type(x) in PLAIN and x.device.type == modes.DEVICE_TYPE for x in tensors)
+    if not (strict or (plain and call.out is None and (precision or _may_be_ours()))):
+        return _by_torch(call, precision)
+    cast = with_cast(call, autocast_dtype(call.out), lambda tensor, dtype: tensor.to(dtype))._replace(out=None)
+    result = call.operation.opaque(cast, modes.needs_grad(tensors))
+    if result is None:
+        first, rest = call.operation.split(cast)
+        result = rest(_traced(first))
+    return result if call.out is None else call.out.copy_(result)
 
 
-_untraced = torch.compiler.disable(run)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _may_be_ours() -> bool:
+    return with_router(lambda router: not router.never_ours(GEMM, [""]))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -71,6 +71,9 @@ class _Scaled(Operation):
     def eager(self, call: Call) -> Tensor:
         return eager.scaled_product(*_checked(call), out_dtype=call.options[0])
 
+    def opaque(self, call: Call, needs_grad: bool) -> Any:
+        return self.eager(call) if needs_grad else torch.ops.autotune.scaled_mm(*call.tensors, *call.options)
+
     def is_native(self, call: Call) -> bool:
         return eager.suits_scaled_mm(*_checked(call), out_dtype=call.options[0])
 

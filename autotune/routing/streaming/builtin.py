@@ -33,6 +33,7 @@ class Builtin(Operation):
     """Where that is not the op's own counterpart."""
     in_place: bool = False
     """Then `by_torch` takes no `out`. Autograd allows that form, and not `out=x`."""
+    hooked: bool = False
 
     def __post_init__(self) -> None:
         self._torch = self.by_torch or EAGER[self.op.name]
@@ -41,7 +42,7 @@ class Builtin(Operation):
     def pose(self, call: Call, settings: Settings) -> Posed | Redirect:
         if call.options:
             raise NoKernelError(f"our kernels take no {call.options[0][0]}")
-        posed = elementwise.pose(call, [self.rule], _rival(settings), self.operands)
+        posed = elementwise.pose(call, [self.rule], _rival(self, settings), self.operands)
         if not self.takes(semantics.promoted(call.values), *call.values):
             raise NoKernelError(f"our {self.op.name} does not take these types")
         if not isinstance(posed, Posed):
@@ -84,7 +85,7 @@ class Fill(Operation):
         if others := options.keys() - {"dtype", "memory_format"}:
             raise NoKernelError(f"our kernels take no {min(others)}")
         dtype = options.get("dtype") or like.dtype
-        elementwise.require_kernels(like.device, dtype)
+        elementwise.require_kernels(dtype)
         if any(semantics.category(semantics.promoted([each])) > semantics.category(dtype) for each in numbers):
             raise NoKernelError("the number would be truncated")
         result, name = (
@@ -94,15 +95,15 @@ class Fill(Operation):
         inputs, outputs = [Operand(name)] * len(numbers), [Operand(name, result.strides)]
         problem = PointwiseProblem.of(like.shape, inputs, outputs, name, [name]) if like.numel() else None
         limits = [(1, *_range(dtype))] * len(numbers)
-        return Posed(problem, [result], _rival(settings), lambda values: values[1:], limits, differentiable=False)
+        return Posed(problem, [result], _rival(self, settings), lambda values: values[1:], limits, differentiable=False)
 
     def eager(self, call: Call) -> Tensor:
         return self._torch(*call.values, **dict(call.options))
 
 
-def _rival(settings: Settings) -> Rival:
+def _rival(operation: Operation, settings: Settings) -> Rival:
     """Our last bits need not be PyTorch's, so under `invariant` the size must not decide who runs."""
-    return Rival.BARRED if settings.invariant else Rival.EQUAL
+    return Rival.BARRED if settings.invariant else Rival.BEHIND_US if operation.hooked else Rival.EQUAL
 
 
 def _range(dtype: torch.dtype) -> tuple[float, float]:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+import torch
 from torch import Tensor
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
@@ -23,6 +24,8 @@ from autotune_kernels.pointwise.op import Pointwise
 from autotune_kernels.tensors import TORCH_DTYPES
 
 TensorOp = Callable[..., Any]
+
+_untraced = torch.compiler.disable(run)
 
 
 @overload
@@ -58,6 +61,8 @@ def pointwise(
 def _rules(function: Any, outputs: Rule | Sequence[Rule] | None) -> list[Rule]:
     returns = [each.value for each in ast.walk(ast.parse(source_of(function))) if isinstance(each, ast.Return)]
     counts = {len(each.elts) for each in returns if isinstance(each, ast.Tuple)}
+    if not function.arg_names:
+        raise TypeError(f"{function.__name__} must take an input")
     if not any(returns) or min(counts, default=2) < 2:
         raise TypeError(f"{function.__name__} must return a value, or a tuple of two or more")
     if outputs is None:
@@ -109,6 +114,9 @@ class _Custom(Operation):
 
     def needs_kernel(self, call: Call, invariant: bool) -> bool:
         return True
+
+    def traced(self, call: Call, invariant: bool) -> Any:
+        return _untraced(call)
 
     def refusal(self, reason: str) -> Exception:
         return RuntimeError(f"{self.op.name}: {reason}")

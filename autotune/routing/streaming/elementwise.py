@@ -10,7 +10,6 @@ from autotune.routing import modes, outputs
 from autotune.routing.policy import Rival
 from autotune.routing.streaming import semantics
 from autotune.routing.streaming.operation import Blueprint, Call, Posed, Redirect
-from autotune_kernels.devices import gpu_of
 from autotune_kernels.dtypes import ARITHMETIC
 from autotune_kernels.pointwise.problem import Operand, PointwiseProblem
 from autotune_kernels.tensors import DTYPE_NAMES, NoKernelError, is_aligned
@@ -30,7 +29,7 @@ def pose(call: Call, rules: Sequence[Rule], rival: Rival, operands: int | None =
     strays = [each for each in (*tensors, *call.outs) if each.device != device]
     if any(each.dim() or not each.is_cpu for each in strays) or any(each.device != device for each in call.outs):
         raise NoKernelError(f"the tensors must be on one device; got {device} and {strays[0].device}")
-    require_kernels(device, *(each.dtype for each in (*tensors, *call.outs)))
+    require_kernels(*(each.dtype for each in (*tensors, *call.outs)))
     if strays and call.operation.op.built_in:
         raise NoKernelError("an input is a scalar tensor on the CPU")
     if strays:
@@ -62,16 +61,15 @@ def pose(call: Call, rules: Sequence[Rule], rival: Rival, operands: int | None =
     )
 
 
-def require_kernels(device: torch.device, *dtypes: torch.dtype) -> None:
-    if gpu_of(device) is None:
-        raise NoKernelError(f"there is no kernel for tensors on {device}")
+def require_kernels(*dtypes: torch.dtype) -> None:
     for dtype in dtypes:
         if DTYPE_NAMES.get(dtype) not in ARITHMETIC:
             raise NoKernelError(f"there is no kernel for {dtype}")
 
 
 def _vet_outs(call: Call, results: Sequence[Blueprint]) -> None:
-    if modes.needs_grad(each for each in (*call.values, *call.outs) if isinstance(each, Tensor)):
+    tensors = (each for each in (*call.values, *call.outs) if isinstance(each, Tensor))
+    if modes.needs_grad(tensors) and not call.operation.hooked:
         raise NoKernelError("out= does not support automatic differentiation, but an argument requires grad")
     for out, result in zip(call.outs, results, strict=True):
         if not torch.can_cast(result.dtype, out.dtype):

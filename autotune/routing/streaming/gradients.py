@@ -1,11 +1,12 @@
 """Telling autograd of a launch. It sums each gradient to its input's shape, and converts its dtype, by itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autotune.routing.modes import save, saved
 from autotune.routing.streaming.operation import Call, Values
 
 
@@ -13,12 +14,18 @@ class Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, compute: Callable[[Values], Any], *values: Any) -> Any:
         result = compute(values)
-        kept, ctx.pass_back = call.operation.derivative(call, result, ctx.needs_input_grad[2:])
-        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in kept))
-        ctx.numbers = [None if isinstance(each, Tensor) else each for each in kept]
+        keep(ctx, call, result, ctx.needs_input_grad[2:])
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kept = (number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.numbers, strict=True))
-        return None, None, *ctx.pass_back(*grads, *kept)
+        return None, None, *passed_back(ctx, *grads)
+
+
+def keep(ctx: Any, call: Call, result: Any, wanted: Sequence[bool]) -> None:
+    kept, ctx.pass_back = call.operation.derivative(call, result, wanted)
+    save(ctx, kept)
+
+
+def passed_back(ctx: Any, *grads: Tensor) -> Sequence[Tensor | None]:
+    return ctx.pass_back(*grads, *saved(ctx))  # type: ignore[no-any-return]

@@ -58,6 +58,8 @@ Redirect = Callable[[Call], Call]
 
 class Operation(ABC):
     op: AnyOp
+    hooked = False
+    """Whether its calls come from PyTorch's dispatcher, below autograd."""
 
     @abstractmethod
     def pose(self, call: Call, settings: Settings) -> Posed | Redirect:
@@ -70,6 +72,10 @@ class Operation(ABC):
     def eager(self, call: Call) -> Any:
         """The call, by PyTorch. Not for one that needs a kernel."""
         raise NotImplementedError
+
+    def traced(self, call: Call, invariant: bool) -> Any:
+        """Under `torch.compile`, which does best when it can fuse PyTorch's own operators with their neighbours."""
+        return self.eager(call)
 
     def refusal(self, reason: str) -> Exception:
         """For a call that needs a kernel, and cannot have one."""

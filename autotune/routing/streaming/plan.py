@@ -14,6 +14,7 @@ from autotune.routing.policy import TORCH, Choice, Rival
 from autotune.routing.router import Router
 from autotune.routing.streaming.operation import Call, Posed, Redirect, Values
 from autotune.routing.streaming.overlap import Hazard, hazards
+from autotune_kernels.devices import gpu_of
 from autotune_kernels.launch import Launch, allocator, on_device
 from autotune_kernels.tensors import NoKernelError
 
@@ -38,6 +39,8 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     try:
         if not all(map(modes.is_strided, tensors)):
             raise NoKernelError("our kernels take only plain, dense tensors")
+        if tensors and not any(gpu_of(each.device) for each in tensors):
+            raise NoKernelError(f"there is no kernel for tensors on {tensors[0].device}")
         lazy = {place for place, each in enumerate((*call.values, *call.outs)) if _is_lazy(each)}
         if lazy and (max(lazy) >= len(call.values) or not operation.needs_kernel(call, router.settings.invariant)):
             raise NoKernelError(modes.INTERCEPTED)
@@ -59,9 +62,11 @@ def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:
     if posed.problem and choice.config is None:
         if posed.rival is Rival.BARRED:
             return declined(router, call, choice.reason)
-        never_ours = load and posed.rival is Rival.EQUAL and router.never_ours(operation.op, [""])
+        never_ours = load and posed.rival in (Rival.EQUAL, Rival.BEHIND_US) and router.never_ours(operation.op, [""])
         return Plan(choice, device=device, never_ours=never_ours)
-    differentiable = posed.differentiable and any(each.dtype.is_floating_point for each in posed.results)
+    differentiable = (
+        posed.differentiable and not operation.hooked and any(each.dtype.is_floating_point for each in posed.results)
+    )
     return Plan(
         choice,
         launch and _computer(posed, launch, device),

@@ -4,11 +4,13 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autotune.routing.policy import Rival
+from autotune.routing.streaming import gradients
 from autotune.routing.streaming.elementwise import require_kernels
 from autotune.routing.streaming.operation import Backward, Blueprint, Call, Operation, Posed, Values
 from autotune.routing.streaming.running import dispatched
@@ -44,7 +46,7 @@ class _Reduction(Operation):
 
     def pose(self, call: Call, settings: Settings) -> Posed:
         [x], (how, dim) = call.values, call.options
-        require_kernels(x.device, x.dtype)
+        require_kernels(x.dtype)
         shape = () if dim is None else tuple(size for index, size in enumerate(x.shape) if index != dim)
         if not x.numel():
             raise NoKernelError("the input is empty")
@@ -64,6 +66,10 @@ class _Reduction(Operation):
     def needs_kernel(self, call: Call, invariant: bool) -> bool:
         [x] = call.values
         return bool(invariant and call.options[0] == "sum" and x.is_floating_point() and x.numel())
+
+    def traced(self, call: Call, invariant: bool) -> Any:
+        ours = call.options[0] in BITWISE or self.needs_kernel(call, invariant)
+        return _opaque(*call.values, *call.options) if ours else self.eager(call)
 
     def refusal(self, reason: str) -> Exception:
         return RuntimeError(f"invariant=True needs our kernels, but {reason}")
@@ -88,3 +94,21 @@ def _dense_rows(dim: int | None, values: Values) -> Values:
 
 
 _REDUCTION = _Reduction()
+
+
+@torch.library.custom_op("autotune::reduce", mutates_args=())
+def _opaque(x: Tensor, how: str, dim: int | None = None) -> Tensor:
+    return reduce(x, how, dim).contiguous()
+
+
+@_opaque.register_fake
+def _(x: Tensor, how: str, dim: int | None = None) -> Tensor:
+    summed = x.sum(dim)
+    return x.new_empty(summed.shape, dtype=x.dtype if how != "sum" or x.is_floating_point() else summed.dtype)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gradients.keep(ctx, vars(reduce)["call_of"](*inputs), output, [True])
+
+
+_opaque.register_autograd(lambda ctx, grad: (*gradients.passed_back(ctx, grad), None, None), setup_context=_keep)

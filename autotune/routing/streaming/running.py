@@ -47,23 +47,16 @@ def dispatched(call_of: Callable[P, Call]) -> Callable[P, Tensor]:
 def run(call: Call) -> Any:
     operation, values, outs, options = call
     if is_dynamo_compiling():
-        return _untraced(call) if operation.needs_kernel(call, traced_numerics()[1]) else operation.eager(call)
-    if (operation, options) in torch_shapes:
-        calls[TORCH] += 1
-        return operation.eager(call)
-    # All that a plan depends on. A kernel may assume its strides, and 16-byte alignment.
-    key: list[Any] = [operation, options, len(outs), is_grad_enabled(), get_default_dtype()]
+        return operation.traced(call, traced_numerics()[1])
     try:
-        for x in values + outs:
-            kind = type(x)
-            if kind in PLAIN:
-                address = x.data_ptr()
-                key += x.shape, x.stride(), x.dtype, x.device, address & 15, not address, x.requires_grad, x.is_neg()
-            else:
-                key.append(kind)
+        shape = operation, options, type(values[0]) in PLAIN and values[0].shape
+        key = shape not in torch_shapes and _key(call)
     except RuntimeError:
         return _hand_over(call, "our kernels take only plain, dense tensors, and not those of vmap")
-    plan = plans.get(whole := tuple(key)) or _first_plan(whole, call)
+    if not key:
+        calls[TORCH] += 1
+        return operation.eager(call)
+    plan = plans.get(key) or _first_plan(key, shape, call)
 
     if plan.compute is None or (plan.choice.graphs_only and not capturing(plan.device)):
         if plan.redirect:
@@ -82,7 +75,17 @@ def run(call: Call) -> Any:
     return plan.compute(values)
 
 
-_untraced = torch.compiler.disable(run)
+def _key(call: Call) -> tuple[Any, ...]:
+    """All that a plan depends on. A kernel may assume its strides, and 16-byte alignment."""
+    operation, values, outs, options = call
+    key: list[Any] = [operation, options, len(outs), is_grad_enabled(), get_default_dtype()]
+    for x in values + outs:
+        if (kind := type(x)) in PLAIN:
+            address = x.data_ptr()
+            key += x.shape, x.stride(), x.dtype, x.device, address & 15, not address, x.requires_grad, x.is_neg()
+        else:
+            key.append(kind)
+    return tuple(key)
 
 
 def explain(call: Call) -> Explanation:
@@ -97,7 +100,7 @@ def explain(call: Call) -> Explanation:
     return with_router(explained)
 
 
-def _first_plan(key: Hashable, call: Call) -> Plan:
+def _first_plan(key: Hashable, shape: Hashable, call: Call) -> Plan:
     def planned(router: Router) -> Plan:
         if key in plans:  # Another thread has just made it.
             return plans[key]  # type: ignore[no-any-return]
@@ -105,7 +108,7 @@ def _first_plan(key: Hashable, call: Call) -> Plan:
             return declined(router, call, INTERCEPTED)
         plan = make_plan(router, call)
         if not router.is_provisional(plan.choice, plan.device):
-            remember(key, plan, (call.operation, call.options) if plan.never_ours else None)
+            remember(key, plan, shape if plan.never_ours else None)
         return plan
 
     return with_router(planned)

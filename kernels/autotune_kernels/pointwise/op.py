@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 class Pointwise(Op[PointwiseProblem, Tiling]):
     families = {family.name: family for family in (FLAT, TILE)}  # noqa: RUF012
+    trials = 12
 
     def __init__(self, function: Any, name: str, *, built_in: bool) -> None:
         self.function, self.name, self.built_in = function, name, built_in

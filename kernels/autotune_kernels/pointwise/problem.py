@@ -185,6 +185,7 @@ class PointwiseProblem:
         return (
             0 < len(self.outputs) == len(self.results)
             and all(each.strides and all(each.strides) for each in self.outputs)
+            and all(type(each.aligned) is bool for each in (*self.inputs, *self.outputs))
             and all(dtype in ARITHMETIC for dtype in dtypes)
             and walk.is_walk(self.shape, *(strides for _, strides in self.tensors))
         )

@@ -1,0 +1,42 @@
+"""`autotune record`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from autotune.cli.console import note
+from autotune.errors import UsageError
+
+
+def record(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The workload to write.")],
+) -> None:
+    """Run a program, and write its calls as a workload.
+
+    Exits as the program does. What it has seen is kept if the program fails or is interrupted.
+
+    Example: autotune record -o work.json -- python serve.py
+    """
+    if output.is_dir() or not os.access(output.absolute().parent, os.W_OK):
+        raise UsageError(f"cannot write {output}; name a file in a folder that exists and can be written to")
+    from autotune.recorder import posing, program
+    from autotune.settings import Settings
+    from autotune.workloads.recording import write_recording
+    from autotune.workloads.task import bucketed
+
+    settings = Settings.resolve({})
+    with tempfile.TemporaryDirectory(prefix="autotune-record-", ignore_cleanup_errors=True) as folder:
+        code = program.run(command, posing.OPERATORS, Path(folder))
+        tasks = posing.tasks_in(Path(folder), settings, note)
+    if tasks or not output.exists():
+        write_recording(output, tasks)
+    if tasks:
+        calls = sum(each.count for each in tasks)
+        note(f"{calls} calls in {len(bucketed(tasks))} buckets; next: autotune sweep {output}")
+    else:
+        note(f"the program made no call that can be tuned, so nothing was added to {output}")
+    raise Exit(code)

@@ -1,0 +1,1 @@
+"""`autotune record`: a program's calls, as a workload."""

@@ -1,0 +1,29 @@
+"""Recording a program's own calls of `autotune.dispatch`. They run our kernels, so ATen's recorder never sees them."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from autotune_kernels.interfaces import AnyOp, Problem
+
+
+def is_recording() -> bool:
+    return _tally() is not None
+
+
+def counted(launch: Callable[..., None], op: AnyOp, problem: Problem) -> Callable[..., None]:
+    tally = _tally()
+    if tally is None or not op.built_in:
+        return launch
+    call = "problem", op.name, json.dumps(problem.fields)
+
+    def count_and_launch(*values: Any) -> None:
+        tally.count(call)
+        launch(*values)
+
+    return count_and_launch
+
+
+def _tally() -> Any:
+    return getattr(sys.modules.get("_autotune_agent"), "tally", None)

@@ -1,0 +1,38 @@
+"""Python imports this as it starts. It has the recorder start as soon as the program has imported torch, if it does."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+
+class _AfterTorch:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch":
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, others), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_record(module: Any) -> None:
+                execute(module)
+                sys.meta_path.remove(self)
+                importlib.import_module("_autotune_agent").start()
+
+            spec.loader.exec_module = execute_then_record
+        return spec
+
+
+def _run_the_one_that_this_hides() -> None:
+    elsewhere = [each for each in sys.path if Path(each) != Path(__file__).parent]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterTorch())
+    _run_the_one_that_this_hides()

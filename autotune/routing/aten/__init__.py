@@ -1,0 +1,1 @@
+"""Behind `autotune.enable()`: kernels in PyTorch's dispatcher, through which an unmodified model's calls reach ours."""

@@ -1,0 +1,89 @@
+"""The kernels that stand in for ATen's pointwise operators, and when they are in place.
+
+A call that comes to Python costs the host several microseconds, whoever then runs it. A decode step makes hundreds of
+tiny pointwise calls, and in eager mode the host is what it waits for. So these kernels leave the dispatcher when they
+keep being of no use, and return when a product shows that the tensors are large again, or a graph is captured.
+"""
+
+import functools
+import threading
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.recorder.site._autotune_hooks import Kernel, native, override
+from autotune.routing.aten.routes import POINTWISE
+from autotune.routing.streaming.builtin import Builtin
+from autotune.routing.streaming.operation import Call
+from autotune.routing.streaming.running import run
+
+LARGE = 2**22
+"""Elements from which a pointwise call takes the device about as long as it takes the host."""
+PATIENCE = 256
+"""Useless calls in a row after which the kernels leave."""
+
+
+class PointwiseKernels:
+    def __init__(self, operators: Collection[str], backend: str, *, may_leave: bool) -> None:
+        self._backend, self._may_leave = backend, may_leave
+        self._kernels = {each: self._kernel(each, native(each, backend)) for each in operators}
+        self._library: torch.library.Library | None = None
+        self._is_capturing = torch._C._cuda_isCurrentStreamCapturing if backend == "CUDA" else bool
+        self._useless, self._threads = 0, set[int]()
+        self._departed: list[object] = []
+
+    def enter(self) -> None:
+        self._library, self._useless = torch.library.Library("aten", "IMPL"), 0
+        for operator, kernel in self._kernels.items():
+            override(self._library, operator, self._backend, kernel)
+
+    def leave(self) -> None:
+        if self._library:
+            # One of them may be running, and the dispatcher holds the only reference to it.
+            self._departed = [native(each, self._backend) for each in self._kernels]
+            self._library._destroy()
+            self._library = None
+
+    def notice(self, operand: Tensor) -> None:
+        """Of each product."""
+        if self._library is None and self._kernels and self._is_alone() and self._is_worth_it(operand):
+            self.enter()
+
+    def _kernel(self, operator: str, by_torch: Kernel) -> Kernel:
+        call_of = POINTWISE[operator]
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            operation, *rest = call_of(*args, **kwargs)
+            result = run(Call(_hooked(operation), *rest))
+            ours = result is not NotImplemented
+            if self._may_leave:
+                self._count(useful=ours and self._is_worth_it(result))
+            return result if ours else by_torch(*args, **kwargs)
+
+        return kernel
+
+    def _count(self, useful: bool) -> None:
+        self._useless = 0 if useful else self._useless + 1
+        if self._is_alone() and self._useless > PATIENCE and not self._is_capturing():
+            self.leave()
+
+    def _is_worth_it(self, tensor: Tensor) -> bool:
+        return tensor.numel() >= LARGE or self._is_capturing()
+
+    def _is_alone(self) -> bool:
+        """The dispatcher's table has no lock, so it must not change while another thread calls the same operators.
+
+        Autograd's threads run only while the one that called `backward` waits, but there may be several.
+        """
+        if torch._C._current_graph_task_id() >= 0:
+            return False
+        self._threads.add(threading.get_ident())
+        return len(self._threads) == 1
+
+
+@functools.cache
+def _hooked(operation: Builtin) -> Builtin:
+    return replace(operation, by_torch=lambda *_, **__: NotImplemented, hooked=True)

@@ -1,0 +1,87 @@
+"""The kernels that stand in for ATen's products."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._C import is_grad_enabled
+
+from autotune.recorder.site._autotune_hooks import Kernel
+from autotune.routing.aten.routes import PRODUCTS
+from autotune.routing.gemm.addmm import ADDMM
+from autotune.routing.gemm.linear import LINEAR
+from autotune.routing.gemm.matmul import MATMUL
+from autotune.routing.gemm.operation import Call, Operation
+from autotune.routing.gemm.running import run
+from autotune.routing.modes import PLAIN, is_watched
+from autotune_kernels.gemm.operands import Product
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.tensors import NoKernelError
+
+_NO_ACTIVATION = (None,)
+
+
+def operators_for(problem: GemmProblem) -> set[str]:
+    """Those through which a model could pose this problem."""
+    fused = problem.epilogue
+    if fused.activation or fused.gated or fused.scales or fused.in_place:
+        return set()
+    if problem.batch > 1:
+        return {"bmm"}
+    linear = {"linear"} if problem.layout == "NT" and not fused.residual else set()
+    return linear | {"addmm" if fused.bias or fused.residual else "mm"}
+
+
+def kernel_for(operator: str, native: Kernel, notice: Callable[[Tensor], None]) -> Kernel:
+    """`notice` is shown the first operand of each call."""
+    if operator == "linear":
+        return _linear(native, notice)
+    if operator == "addmm":
+        operation = _Hooked(ADDMM, lambda a, b, c, alpha, beta: native(c, a, b, beta=beta, alpha=alpha), rank=2)
+    else:
+        operation = _Hooked(MATMUL, native, rank=2 + (operator == "bmm"))
+    call_of = PRODUCTS[operator]
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        _, tensors, *rest = call_of(*args, **kwargs)
+        notice(tensors[0])
+        return run(Call(operation, tensors, *rest))
+
+    return kernel
+
+
+def _linear(composite: Kernel, notice: Callable[[Tensor], None]) -> Kernel:
+    """Taking `linear` whole saves the host the transpose and the views around `mm`, which pays for coming to Python.
+
+    It is above autograd and the dispatch modes. Where they have work to do, `mm` or `addmm` gets the call below them.
+    """
+    operation = _Hooked(LINEAR, lambda x, weight, bias, _: composite(x, weight, bias))
+
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        needs_grad = is_grad_enabled() and (
+            x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        if needs_grad or type(x) not in PLAIN or type(weight) not in PLAIN or is_watched():
+            return composite(x, weight, bias)
+        notice(x)
+        return run(Call(operation, (x, weight, bias, None), _NO_ACTIVATION))
+
+    return kernel
+
+
+class _Hooked(Operation):
+    """Autocast and autograd have had their turn, and what is handed over must not come back."""
+
+    hooked = True
+
+    def __init__(self, operation: Operation, native: Kernel, rank: int | None = None) -> None:
+        self._operation, self._native, self._rank = operation, native, rank
+
+    def pose(self, call: Call, needs_grad: bool) -> Product | None:
+        a, b = call.tensors[:2]
+        if self._rank and not (a.dim() == b.dim() == self._rank and a.shape[:-2] == b.shape[:-2]):
+            raise NoKernelError("the operator does not broadcast")
+        return self._operation.pose(call, needs_grad)
+
+    def eager(self, call: Call) -> Tensor:
+        return self._native(*call.tensors, *call.factors)  # type: ignore[no-any-return]

@@ -1,0 +1,43 @@
+"""The ATen operators that can be ours, each with what turns its arguments into a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from autotune.routing.gemm import addmm, linear, matmul
+from autotune.routing.streaming import functions
+from autotune.routing.streaming.operation import Call
+
+PRODUCTS: dict[str, Callable[..., Any]] = {
+    "linear": linear.linear_call,
+    "mm": matmul.call_of,
+    "bmm": matmul.call_of,
+    "addmm": addmm.call_of,
+}
+"""`matmul`, `einsum` and every backward product come down to the last three."""
+
+
+def _call_of(name: str) -> Callable[..., Call]:
+    return getattr(functions, name).call_of  # type: ignore[no-any-return]
+
+
+def _in_place(name: str) -> Callable[..., Call]:
+    call_of = _call_of(name)
+    return lambda x, *args, **kwargs: call_of(x, *args, **kwargs, out=x)
+
+
+_OVERLOADS = {
+    **dict.fromkeys(("add", "sub", "mul", "div"), (".Tensor",)),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("", ".Tensor")),
+    **dict.fromkeys(("relu", "silu", "gelu"), ("",)),
+}
+POINTWISE: dict[str, Callable[..., Call]] = {
+    **{name + overload: _call_of(name) for name in _OVERLOADS for overload in _OVERLOADS[name]},
+    **{f"{name}_{overload}": _in_place(name) for name in _OVERLOADS for overload in _OVERLOADS[name]},
+    "where.self": _call_of("where"),
+}
+
+
+def ops_behind(operator: str) -> set[str]:
+    """The names of the pointwise ops that one of these operators may call for."""
+    name = operator.partition(".")[0].removesuffix("_")
+    return {name} | {"clamp": {"clamp_min", "clamp_max"}, "gelu": {"gelu_tanh"}}.get(name, set())

@@ -1,0 +1,86 @@
+"""`autotune.enable()` and `autotune.disable()`."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from autotune.recorder import counting
+from autotune.recorder.site._autotune_hooks import native, override
+from autotune.routing import router as state
+from autotune.routing.aten import products
+from autotune.routing.aten.pointwise import PointwiseKernels
+from autotune.routing.aten.routes import POINTWISE, PRODUCTS, ops_behind
+from autotune.routing.router import Router, with_router
+from autotune_kernels import devices
+from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gpu import INTERPRETER
+from autotune_kernels.pointwise.op import POINTWISE as OPS
+
+_BACKEND = "CPU" if devices.INTERPRETING else "CUDA"
+
+_installed: contextlib.ExitStack | None = None
+
+
+def enable() -> AbstractContextManager[object]:
+    """Route every thread's `linear`, `addmm`, `mm`, `bmm` and `matmul`, backward included, and pointwise calls.
+
+    Only operators that have a winner on this machine's GPUs are touched. Under `with`, this lasts for the block.
+    """
+    block = contextlib.ExitStack()
+    if _installed is None:
+        block.callback(disable)
+    with_router(_install)
+    return block
+
+
+def disable() -> None:
+    """Give PyTorch its own kernels back."""
+    with_router(_uninstall)
+
+
+def _install(router: Router) -> None:
+    global _installed
+    _uninstall(router)
+    gemms, others = _operators(router)
+    with contextlib.ExitStack() as undo:
+        # Under the interpreter, and when ours are asked for, speed is not the point.
+        may_leave = not devices.INTERPRETING and router.settings.use == "fastest" and not router.settings.invariant
+        pointwise = PointwiseKernels(others, _BACKEND, may_leave=may_leave)
+        undo.callback(pointwise.leave)
+        pointwise.enter()
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(library._destroy)
+        for operator in gemms:
+            kernel = products.kernel_for(operator, native(operator, _BACKEND), pointwise.notice)
+            for key in (_BACKEND, f"Autograd{_BACKEND}")[: 1 + (operator == "linear")]:
+                override(library, operator, key, kernel)
+        _installed, state.on_reconfigure = undo.pop_all(), _install
+
+
+def _uninstall(router: Router) -> None:
+    global _installed
+    if _installed is not None:
+        _installed.close()
+    _installed = state.on_reconfigure = None
+
+
+def _operators(router: Router) -> tuple[set[str], set[str]]:
+    """The products and the pointwise operators that could be ours under these settings."""
+    settings = router.settings
+    gpus = [INTERPRETER] if devices.INTERPRETING else [each for each in set(devices.attached()) if each.supported]
+    idle = settings.use == "torch" or counting.is_recording()  # The recorder must see the calls.
+    if not gpus or (idle and not settings.invariant and settings.precision != "precise"):
+        return set(), set()
+    if settings.invariant or settings.use == "kernels":
+        return set(PRODUCTS), set(POINTWISE)
+
+    def leaders(op: Any) -> list[Any]:
+        return [each for gpu in gpus for each in router.catalog.winners(op, gpu) if each.beats_torch]
+
+    gemms = {operator for each in leaders(GEMM) for operator in products.operators_for(GEMM.problem(each.problem))}
+    led = {name for name, op in OPS.items() if leaders(op)}
+    if settings.precision or settings.on_miss != "fallback":
+        gemms = set(PRODUCTS)
+    return gemms, {each for each in POINTWISE if ops_behind(each) & led}

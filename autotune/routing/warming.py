@@ -1,0 +1,68 @@
+"""`dispatch.warmup`."""
+
+import os
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from autotune.routing.router import Router, with_router
+from autotune.tuning.process import describe
+from autotune_kernels.call import KernelCall
+from autotune_kernels.devices import INTERPRETING, gpu_of
+from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import Problem
+from autotune_kernels.launch import bind
+from autotune_kernels.ops import OPS
+
+
+def warmup() -> int:
+    """Compile and load the current GPU's winners now, so that no call in a tuned bucket will. Counts the binaries."""
+    on_card = not INTERPRETING and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_card else torch.device("cpu")
+    gpu = gpu_of(device)
+    if gpu is None:
+        return 0
+
+    def load(router: Router) -> int:
+        def loaded(call: KernelCall) -> bool:
+            try:
+                bind(call, device)
+            except Exception as error:
+                router.catalog.warn_once("broken", f"a winner does not load, so is not used: {describe(error)}")
+                return False
+            return True
+
+        # Triton's compiler and ptxas release the interpreter's lock.
+        with ThreadPoolExecutor(1 if gpu.interpreted else min(16, len(os.sched_getaffinity(0)))) as pool:
+            return sum(pool.map(loaded, needed(router, gpu)))
+
+    return with_router(load)
+
+
+def needed(router: Router, gpu: Gpu) -> list[KernelCall]:
+    """A call for each binary."""
+    calls: dict[Hashable, KernelCall] = {}
+    for op in OPS.values():
+        for winner in router.catalog.winners(op, gpu):
+            config = op.config(winner.family, winner.config)
+            for problem in members(op.problem(winner.problem)):
+                if problem.bucket == winner.bucket and op.fits(problem, config, gpu):
+                    call = op.call(problem, config, gpu)
+                    calls.setdefault(call.variant, call)
+    return list(calls.values())
+
+
+def members(problem: Problem) -> Iterator[Problem]:
+    """Enough to need all of a bucket's binaries. Sizes count where they pass 32 bits, or are 1 or divide by 16."""
+    sized = [problem]
+    for name in problem.ladder:
+        low, high = problem.rung(name)
+        sizes = {size for size in (low, high - 8, high - 1, high) if size >= low}
+        sized += [each.resized(name, size) for each in sized for size in sizes]
+    yield from sized
+    for each in sized:
+        if isinstance(each, GemmProblem) and each.epilogue.in_place:  # Accumulating is what `alpha` and `beta` are for.
+            yield replace(each, given=replace(each.particulars, weighted=True))

@@ -1,0 +1,226 @@
+"""`autotune.enable()`."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import autotune
+from autotune import dispatch
+from autotune.routing.aten import pointwise as hooks
+from autotune.routing.aten.routes import POINTWISE, PRODUCTS
+from autotune.workloads import streaming
+from autotune_kernels.gemm.problem import Epilogue
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import DEVICE, GPU, assert_near, needs_gpu, ones, problem, randn, runs, store_winners, winner
+
+BACKEND = DEVICE.type.upper()
+
+
+def tables():
+    return {name: torch._C._dispatch_dump_table(f"aten::{name}") for name in (*PRODUCTS, *POINTWISE)}
+
+
+@pytest.fixture(autouse=True)
+def restored(isolated):
+    before = tables()
+    yield before
+    autotune.disable()
+    assert tables() == before
+
+
+def touched(before):
+    return {name for name, table in tables().items() if table != before[name]}
+
+
+def with_winners(db, *winners):
+    store_winners(db, *winners)
+    dispatch.configure(db=db)
+
+
+def row_product(**changes):
+    task = streaming.pointwise("mul", "dense row", 64, 64, "fp16")
+    return winner(task.problem, task.op.favourites(task.problem, GPU)[0], tuned=task.op, **changes)
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (functional.linear, [(2, 8, 16), (24, 16), (24,)]),
+        (lambda x, w: functional.linear(x[:, :3], w), [(2, 8, 16), (24, 16)]),
+        (lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=0.5), [(8, 24), (8, 16), (16, 24)]),
+        (torch.mm, [(8, 16), (16, 24)]),
+        (torch.bmm, [(2, 8, 16), (2, 16, 24)]),
+        (torch.matmul, [(3, 1, 8, 16), (2, 16, 24)]),
+        (lambda a, b: torch.einsum("bmk,bnk->bmn", a, b), [(2, 8, 16), (2, 24, 16)]),
+    ],
+)
+def test_products_are_routed_forward_and_backward_and_in_every_mode(call, shapes):
+    dispatch.configure(use="kernels")
+    inputs = [randn(*shape, dtype=torch.float32, requires_grad=True) for shape in shapes]
+    expected = call(*inputs)
+    grad = torch.randn_like(expected)
+    expected_grads = torch.autograd.grad(expected, inputs, grad)
+    with autotune.enable():
+        for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+            with mode(), runs(predicted=1):
+                result = call(*inputs)
+        before = dispatch.stats()["predicted"]
+        grads = torch.autograd.grad(result, inputs, grad)
+        assert dispatch.stats()["predicted"] >= before + 2
+        with torch.autocast(DEVICE.type, torch.float16), runs(predicted=1):
+            assert call(*inputs).dtype == torch.float16
+    assert result.grad_fn.name() == expected.grad_fn.name()
+    for each, other in zip((result, *grads), (expected, *expected_grads), strict=True):
+        assert_near(each, other)
+
+
+@pytest.mark.parametrize("use", ["kernels", "fastest"])
+def test_pointwise_calls_keep_their_meaning_whoever_runs_them(db, use):
+    def program(x, y):
+        z = torch.where(x > 0, 2 * x, y / 3).clamp(-1, 1) - torch.sub(1, y, alpha=2)
+        z += functional.gelu(x, approximate="tanh") * functional.silu(y)
+        z.mul_(0.5).clamp_(max=y).relu_()
+        return z, torch.autograd.grad(z.sum(), (x, y)), 7 / x.int().add(9), torch.add(2, 3), x.to(torch.complex64) * 2j
+
+    x, y = (randn(*shape, dtype=torch.float32, requires_grad=True) for shape in ((4, 8), (8,)))
+    expected = program(x, y)
+    with_winners(db, row_product())
+    dispatch.configure(use=use)
+    with autotune.enable():
+        before = dispatch.stats()
+        result = program(x, y)
+        assert (
+            dispatch.stats()["predicted" if use == "kernels" else "torch"]
+            > before["predicted" if use == "kernels" else "torch"] + 3
+        )
+    torch.testing.assert_close(result, expected)
+
+
+def test_only_operators_with_a_lead_on_this_gpu_are_touched(db, restored):
+    autotune.enable()
+    assert not touched(restored)
+    with_winners(
+        db,
+        winner(problem(layout="NT")),
+        row_product(),
+        winner(problem(batch=4), torch_us=5.0),
+        winner(problem(epilogue=Epilogue(bias=True)), gpu=KNOWN_GPUS["a10"]),
+    )
+    assert touched(restored) == {"linear", "mm", "mul.Tensor", "mul_.Tensor"}
+    x = randn(64, 64)
+    with runs(tuned=2):
+        functional.linear(x, x) * x[0]
+    dispatch.configure(use="torch")
+    assert not touched(restored)
+
+
+def test_a_block_restores_what_it_found(db, restored):
+    with_winners(db, winner())
+    with pytest.raises(RuntimeError), autotune.enable():
+        ones(2, 3) @ ones(2, 3)
+    assert not touched(restored)
+    autotune.enable()
+    with autotune.enable():
+        pass
+    assert touched(restored) == {"mm"}
+
+
+def test_a_tie_is_ours_once_the_call_has_come_to_us(db):
+    with_winners(db, winner(), winner(problem(32), torch_us=10.0, host_us=50.0), winner(problem(16), torch_us=9.0))
+    x = randn(64, 64)
+    with autotune.enable(), runs(tuned=1, torch=1):
+        x[:32] @ x, x[:16] @ x
+
+
+def test_other_threads_modes_errors_and_strange_tensors():
+    dispatch.configure(use="kernels")
+    x = randn(8, 8, dtype=torch.float32)
+    expected = x @ x.T
+    with autotune.enable():
+        with ThreadPoolExecutor(1) as pool, runs(predicted=1):
+            pool.submit(torch.mm, x, x).result()
+        with FlopCounterMode(display=False) as counter:
+            functional.linear(x, x)
+        assert counter.get_total_flops() == 1024
+        results = [
+            torch.vmap(functional.linear, (0, None))(x, x),
+            torch.func.jvp(lambda each: functional.linear(each, x), (x,), (x,))[1],
+            x.to_sparse() @ x.T,
+            functional.linear(x.double(), x.double()),
+        ]
+        for call in (lambda: torch.mm(x[None], x), lambda: torch.bmm(x[None], x.expand(2, 8, 8)), lambda: x @ x.half()):
+            with pytest.raises(RuntimeError):
+                call()
+    for each in results:
+        assert_near(each.float(), expected)
+
+
+@pytest.mark.parametrize("setting", [{"use": "kernels"}, {"invariant": True}], ids=str)
+def test_torch_compile_still_works(setting):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * 2
+            torch._dynamo.graph_break()
+            return torch.compiler.disable(functional.linear, recursive=False)(y, self.weight) + 1
+
+    torch.compiler.reset()
+    dispatch.configure(**setting)
+    model = Model(16, 16, device=DEVICE)
+    inputs = [randn(rows, 16, dtype=torch.float32) for rows in (8, 17)]
+    expected = [model(each) for each in inputs]
+    with autotune.enable():
+        results = list(map(torch.compile(model, dynamic=True, backend="aot_eager"), inputs))
+        results[0].sum().backward()
+    torch.testing.assert_close(results, expected)
+
+
+def test_pointwise_kernels_leave_when_they_are_of_no_use_and_return_for_large_tensors(restored):
+    dispatch.configure(use="kernels")
+    kernels, x = hooks.PointwiseKernels(["mul.Tensor"], BACKEND, may_leave=True), ones(2, dtype=torch.complex64)
+    kernels.enter()
+    with runs(torch=hooks.PATIENCE + 1):
+        assert all((x * 2)[0] == 2 for _ in range(2 * hooks.PATIENCE))
+    kernels.notice(x)
+    assert not touched(restored)
+    kernels.notice(x[0].expand(hooks.LARGE))
+    assert touched(restored) == {"mul.Tensor"}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.mul, x, x).result()
+    with runs(torch=2 * hooks.PATIENCE):  # With two threads about, the table is left as it is.
+        assert all((x * 2)[0] == 2 for _ in range(2 * hooks.PATIENCE))
+    kernels.leave()
+
+
+@needs_gpu
+def test_a_capture_brings_the_pointwise_kernels_back_and_replays(db, restored):
+    with_winners(db, winner(), row_product(host_us=99.0))
+    x, graph = randn(64, 64), torch.cuda.CUDAGraph()
+    with autotune.enable():
+        for _ in range(2 * hooks.PATIENCE):
+            x @ x * x[0]
+        assert touched(restored) == {"mm"}
+        with runs(tuned=2), torch.cuda.graph(graph):
+            result = x @ x * x[0]
+    x.normal_()
+    graph.replay()
+    assert_near(result, x.double() @ x.double() * x[0])
+
+
+def test_misses_are_saved_as_a_workload(db, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.routing.router.misses", {})
+    with_winners(db, winner())
+    x = randn(64, 64)
+    with autotune.enable():
+        x @ x, x[:15] @ x, x[:16] @ x
+    dispatch.silu(x), dispatch.silu(randn(5000))
+    dispatch.save_misses(tmp_path / "misses.json")
+    calls = json.loads((tmp_path / "misses.json").read_text())["calls"]
+    assert [(each["op"], each.get("m") or each["shape"], each["count"]) for each in calls] == [
+        ("gemm", 15, 2),
+        ("silu", [4096], 1),
+        ("silu", [5000], 1),
+    ]

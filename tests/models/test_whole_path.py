@@ -1,0 +1,28 @@
+"""Record, sweep and enable, on unmodified models."""
+
+import sys
+
+import torch
+
+import autotune
+from autotune import dispatch
+from autotune.routing import router
+from support import GPU, ROOT, python, tiny_models
+
+
+def test_every_call_of_a_recorded_model_finds_its_winner(db, tmp_path, monkeypatch):
+    workload, command = tmp_path / "work.json", ("-m", "autotune")
+    recorded = python(*command, "record", "-o", workload, "--", sys.executable, ROOT / "tests/support/tiny_models.py")
+    assert recorded.returncode == 0, recorded.stderr
+    swept = python(*command, "sweep", workload, "--trials", 1, "--db", db)
+    assert swept.returncode == 0, swept.stderr
+
+    expected = tiny_models.results()
+    monkeypatch.setattr(router, "misses", {})
+    dispatch.configure(db=db, use="fastest" if GPU.interpreted else "kernels")  # On a GPU, PyTorch may be the faster.
+    before = dispatch.stats()["tuned"]
+    with autotune.enable():
+        results = tiny_models.results()
+    torch.testing.assert_close(results, expected)
+    assert dispatch.stats()["tuned"] - before >= 8 + 15 + 20  # The Llama's products, the GPT-2's, and pointwise calls.
+    assert [str(each) for each in router.misses.values() if each.problem.ladder.get("n") != 1] == []

@@ -1,8 +1,8 @@
 """Whole `transformers` models, with and without `autotune.enable()`, and under torch.compile. Prints CSV.
 
 Every scenario is recorded with `autotune record`, and all are swept into one database. Then the variants take turns,
-each timed by the wall clock from an idle device to an idle device. A gain is eager PyTorch's median time over the other's.
-An error is the norm of the difference from eager PyTorch's result, over that result's norm.
+each timed by the wall clock from an idle device to an idle device. A gain is eager PyTorch's median time over the
+other's. An error is the norm of the difference from eager PyTorch's result, over that result's norm.
 """
 
 import argparse

@@ -1,8 +1,10 @@
 """Recording a program's own calls of `autotune.dispatch`. They run our kernels, so ATen's recorder never sees them."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from autotune_kernels.interfaces import AnyOp, Problem
@@ -23,6 +25,17 @@ def counted(launch: Callable[..., None], op: AnyOp, problem: Problem) -> Callabl
         launch(*values)
 
     return count_and_launch
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """While a tunable kernel is tuned. Checking its configs takes calls that are none of the program's."""
+    tally = _tally() or SimpleNamespace()
+    tally.paused = True
+    try:
+        yield
+    finally:
+        tally.paused = False
 
 
 def _tally() -> Any:

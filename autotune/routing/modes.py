@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
 from autotune_kernels.devices import INTERPRETING
@@ -49,7 +49,7 @@ def is_hidden(values: Iterable[Any]) -> bool:
 
 
 def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def save(ctx: Any, values: Sequence[Any]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import filelock
 import torch
 
+from autotune.recorder import counting
 from autotune.routing.catalog import Catalog
 from autotune.tuning.ledger import Ledger
 from autotune_kernels.gpu import Gpu
@@ -47,6 +48,7 @@ def _isolated(device: torch.device) -> Iterator[None]:
     for card in cards:  # An earlier crash is no config's, and a collective must not wait on a rank that waits its turn.
         torch.cuda.synchronize(card)
     with (
+        counting.paused(),
         torch.random.fork_rng(cards),
         torch.inference_mode(False),
         torch.no_grad(),

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from support import DEVICE, python
+from support import DEVICE, ROOT, python
 
 RECORD = "-m", "autotune", "record", "-o"
 
@@ -103,3 +103,16 @@ def test_mistakes_cost_no_run_and_no_earlier_recording(tmp_path):
         result = python(*RECORD, *arguments)
         assert (result.returncode, message in result.stderr) == (code, True), result.stderr
     assert (output.read_text(), (tmp_path / "ran").exists()) == ("earlier", False)
+
+
+def test_tuning_a_users_kernel_is_no_part_of_the_recording(script, tmp_path):
+    program = script(f"""
+        import sys
+        sys.path.append({str(ROOT / "examples")!r})
+        from add_rmsnorm import add_rmsnorm
+
+        x = torch.ones(2, 8, device=DEVICE)
+        add_rmsnorm(x, x, x[0])[0] @ x.T
+    """)
+    python(*RECORD, tmp_path / "work.json", "--", sys.executable, program)
+    assert [each["op"] for each in json.loads((tmp_path / "work.json").read_text())["calls"]] == ["gemm"]

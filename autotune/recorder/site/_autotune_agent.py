@@ -23,11 +23,14 @@ MAX_CALLS = 2**20
 
 class Tally:
     def __init__(self) -> None:
+        self.paused = False
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def count(self, call: Hashable) -> None:
         """`call` must be JSON too."""
+        if self.paused:
+            return
         with self._lock:
             if call not in self._places:
                 if len(self._places) == MAX_CALLS:

@@ -34,9 +34,11 @@ class PointwiseKernels:
         self._is_capturing = torch._C._cuda_isCurrentStreamCapturing if backend == "CUDA" else bool
         self._useless, self._threads = 0, set[int]()
         self._departed: list[object] = []
+        self.away = False
+        """Whether they have left, and so want to be shown the products."""
 
     def enter(self) -> None:
-        self._library, self._useless = torch.library.Library("aten", "IMPL"), 0
+        self._library, self._useless, self.away = torch.library.Library("aten", "IMPL"), 0, False
         for operator, kernel in self._kernels.items():
             override(self._library, operator, self._backend, kernel)
 
@@ -45,11 +47,10 @@ class PointwiseKernels:
             # One of them may be running, and the dispatcher holds the only reference to it.
             self._departed = [native(each, self._backend) for each in self._kernels]
             self._library._destroy()
-            self._library = None
+            self._library, self.away = None, True
 
     def notice(self, operand: Tensor) -> None:
-        """Of each product."""
-        if self._library is None and self._kernels and self._is_alone() and self._is_worth_it(operand):
+        if self._is_alone() and self._is_worth_it(operand) and self.away:
             self.enter()
 
     def _kernel(self, operator: str, by_torch: Kernel) -> Kernel:

@@ -1,24 +1,25 @@
 """The kernels that stand in for ATen's products."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch._C import is_grad_enabled
 
 from autotune.recorder.site._autotune_hooks import Kernel
+from autotune.routing.aten.pointwise import PointwiseKernels
 from autotune.routing.aten.routes import PRODUCTS
 from autotune.routing.gemm.addmm import ADDMM
 from autotune.routing.gemm.linear import LINEAR
 from autotune.routing.gemm.matmul import MATMUL
 from autotune.routing.gemm.operation import Call, Operation
-from autotune.routing.gemm.running import run
-from autotune.routing.modes import PLAIN, is_watched
+from autotune.routing.gemm.running import execute, first_plan, run
+from autotune.routing.modes import PLAIN, is_intercepted, needs_grad, torch_precision
+from autotune.routing.router import calls, plans
 from autotune_kernels.gemm.operands import Product
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.tensors import NoKernelError
 
-_NO_ACTIVATION = (None,)
+_FLOAT32 = torch.float32
 
 
 def operators_for(problem: GemmProblem) -> set[str]:
@@ -32,10 +33,9 @@ def operators_for(problem: GemmProblem) -> set[str]:
     return linear | {"addmm" if fused.bias or fused.residual else "mm"}
 
 
-def kernel_for(operator: str, native: Kernel, notice: Callable[[Tensor], None]) -> Kernel:
-    """`notice` is shown the first operand of each call."""
+def kernel_for(operator: str, native: Kernel, pointwise: PointwiseKernels) -> Kernel:
     if operator == "linear":
-        return _linear(native, notice)
+        return _linear(native, pointwise)
     if operator == "addmm":
         operation = _Hooked(ADDMM, lambda a, b, c, alpha, beta: native(c, a, b, beta=beta, alpha=alpha), rank=2)
     else:
@@ -44,13 +44,14 @@ def kernel_for(operator: str, native: Kernel, notice: Callable[[Tensor], None]) 
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         _, tensors, *rest = call_of(*args, **kwargs)
-        notice(tensors[0])
+        if pointwise.away:
+            pointwise.notice(tensors[0])
         return run(Call(operation, tensors, *rest))
 
     return kernel
 
 
-def _linear(composite: Kernel, notice: Callable[[Tensor], None]) -> Kernel:
+def _linear(composite: Kernel, pointwise: PointwiseKernels) -> Kernel:
     """Taking `linear` whole saves the host the transpose and the views around `mm`, which pays for coming to Python.
 
     It is above autograd and the dispatch modes. Where they have work to do, `mm` or `addmm` gets the call below them.
@@ -58,13 +59,28 @@ def _linear(composite: Kernel, notice: Callable[[Tensor], None]) -> Kernel:
     operation = _Hooked(LINEAR, lambda x, weight, bias, _: composite(x, weight, bias))
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        needs_grad = is_grad_enabled() and (
-            x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-        )
-        if needs_grad or type(x) not in PLAIN or type(weight) not in PLAIN or is_watched():
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        try:
+            if not PLAIN.issuperset(map(type, tensors)) or is_intercepted(tensors) or needs_grad(tensors):
+                key = None
+            else:  # As `run` would make it, less what cannot matter here. An eager decode step has no time to spare.
+                key = (
+                    operation, (dtype := x.dtype), dtype is _FLOAT32 and torch_precision(),
+                    x.shape, x.stride(), x.device, x.data_ptr() & 15,
+                    weight.shape, weight.stride(), weight.dtype, weight.device, weight.data_ptr() & 15,
+                    bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() & 15),
+                )  # fmt: skip
+        except RuntimeError:  # Sparse, or nested.
+            key = None
+        if key is None:
             return composite(x, weight, bias)
-        notice(x)
-        return run(Call(operation, (x, weight, bias, None), _NO_ACTIVATION))
+        if pointwise.away:
+            pointwise.notice(x)
+        plan = plans.get(key) or first_plan(key, None, Call(operation, (x, weight, bias, None), (None,)))
+        if plan.direct:
+            calls[plan.choice.source] += 1
+            return plan.multiply(tensors)  # type: ignore[misc]
+        return execute(plan, Call(operation, (x, weight, bias, None), (None,)))
 
     return kernel
 

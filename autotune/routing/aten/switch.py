@@ -53,7 +53,7 @@ def _install(router: Router) -> None:
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
         for operator in gemms:
-            kernel = products.kernel_for(operator, native(operator, _BACKEND), pointwise.notice)
+            kernel = products.kernel_for(operator, native(operator, _BACKEND), pointwise)
             for key in (_BACKEND, f"Autograd{_BACKEND}")[: 1 + (operator == "linear")]:
                 override(library, operator, key, kernel)
         _installed, state.on_reconfigure = undo.pop_all(), _install

@@ -21,4 +21,6 @@ def cost(problem: ReduceProblem, config: Blocking, gpu: Gpu) -> float:
     waiting = cdiv(programs, gpu.sms * max(1, resident)) * (steps + 0.5) * LATENCY_US
     streaming = problem.traffic / (gpu.bandwidth_gbps * 900)
     joining = (config.split > 1) * (JOIN_US + LATENCY_US * (cdiv(config.split, config.block_cols) - 1))
-    return (LAUNCH_US + math.hypot(waiting, streaming) + joining) * (1 + 0.01 * abs(math.log2(config.warps / 4)))
+    # A thread that holds more has more to add up at the end, and in a pass that is short that shows.
+    unsuited = 0.01 * abs(math.log2(config.warps / 4)) + 0.04 * abs(math.log2(max(config.per_thread, 1) / 16))
+    return (LAUNCH_US + math.hypot(waiting, streaming) + joining) * (1 + unsuited)

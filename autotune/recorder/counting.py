@@ -7,11 +7,18 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from autotune.settings import Settings
 from autotune_kernels.interfaces import AnyOp, Problem
 
 
 def is_recording() -> bool:
     return _tally() is not None
+
+
+def announce(settings: Settings) -> None:
+    """The numerics that the program has configured, which its routed calls would have."""
+    if tally := _tally():
+        tally.numerics = settings.precision, settings.invariant
 
 
 def counted(launch: Callable[..., None], op: AnyOp, problem: Problem) -> Callable[..., None]:

@@ -50,10 +50,15 @@ def _seen(folder: Path) -> Iterator[tuple[list[Any], int]]:
             yield from ((json.loads(line), count) for line, count in zip(lines, counts, strict=False) if count)
 
 
-def _posed(operator: str, settings: Settings, torchs: str, args: list[Any], keywords: list[Any]) -> Task:
+def _posed(operator: str, settings: Settings, numerics: list[Any], args: list[Any], keywords: list[Any]) -> Task:
+    torchs, configured = numerics
+    if configured:
+        settings = replace(settings, precision=configured[0], invariant=configured[1])
     call: Any = (PRODUCTS | POINTWISE)[operator](*map(_stand_in, args), **{name: _stand_in(x) for name, x in keywords})
     if operator in PRODUCTS:
-        problem = call.operation.pose(call, needs_grad=False).problem
+        if (product := call.operation.pose(call, needs_grad=False)) is None:
+            raise NoKernelError("`out` is transposed")
+        problem = product.problem
         precision = problem.precision and (settings.precision or ("tf32" if torchs == "tf32" else "ieee"))
         return Task(GEMM, replace(problem, precision=precision, invariant=settings.invariant, given=None))
     posed = call.operation.pose(call, settings)

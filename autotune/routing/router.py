@@ -35,6 +35,7 @@ on_reconfigure: "Callable[[Router], None] | None" = None
 _lock = threading.RLock()
 _configured: dict[str, Any] = {}
 _router: "Router | None" = None
+_described = ""
 
 
 class Router:
@@ -118,15 +119,27 @@ def capturing(device: torch.device) -> bool:
 
 def with_router(function: Callable[[Router], T]) -> T:
     """One thread at a time, so that threads which miss together tune once."""
-    global _router
     with _lock:
-        _router = _router or Router(Settings.resolve(_configured))
-        return function(_router)
+        return function(_router or _replace_router(_configured))
+
+
+def _replace_router(configured: dict[str, Any]) -> Router:
+    global _router, _described
+    _router = Router(Settings.resolve(configured))
+    _described = str(_router.settings)
+    counting.announce(_router.settings)
+    return _router
+
+
+def traced_numerics() -> tuple[str | None, bool]:
+    """The settings `precision` and `invariant`, for `torch.compile`. It traces again when any setting has changed."""
+    numerics: tuple[str | None, bool] = _numerics()
+    assert _described  # Reading this makes Dynamo guard on it.
+    return numerics
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def traced_numerics() -> tuple[str | None, bool]:
-    """The settings `precision` and `invariant`, which `torch.compile` reads once, as it traces."""
+def _numerics() -> tuple[str | None, bool]:
     return with_router(lambda router: (router.settings.precision, router.settings.invariant))
 
 
@@ -142,11 +155,10 @@ def remember(key: Hashable, plan: object, torch_shape: Hashable = None) -> None:
 
 
 def reconfigure(changes: dict[str, Any]) -> None:
-    global _router
     with _lock:
-        _router = Router(Settings.resolve(_configured | changes))
+        router = _replace_router(_configured | changes)
         _configured.update(changes)
         plans.clear()
         torch_shapes.clear()
         if on_reconfigure:
-            on_reconfigure(_router)
+            on_reconfigure(router)

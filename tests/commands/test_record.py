@@ -105,14 +105,17 @@ def test_mistakes_cost_no_run_and_no_earlier_recording(tmp_path):
     assert (output.read_text(), (tmp_path / "ran").exists()) == ("earlier", False)
 
 
-def test_tuning_a_users_kernel_is_no_part_of_the_recording(script, tmp_path):
+def test_the_programs_precision_is_recorded_and_the_tuning_of_its_kernels_is_not(script, tmp_path):
     program = script(f"""
         import sys
         sys.path.append({str(ROOT / "examples")!r})
         from add_rmsnorm import add_rmsnorm
+        from autotune import dispatch
 
         x = torch.ones(2, 8, device=DEVICE)
+        dispatch.configure(precision="tf32x3")
         add_rmsnorm(x, x, x[0])[0] @ x.T
     """)
     python(*RECORD, tmp_path / "work.json", "--", sys.executable, program)
-    assert [each["op"] for each in json.loads((tmp_path / "work.json").read_text())["calls"]] == ["gemm"]
+    [call] = json.loads((tmp_path / "work.json").read_text())["calls"]
+    assert (call["op"], call["precision"]) == ("gemm", "tf32x3")

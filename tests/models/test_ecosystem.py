@@ -88,6 +88,22 @@ def test_with_nothing_to_offer_the_compiler_gets_torchs_operators(db):
     assert "autotune.matmul" in targets()
 
 
+def test_a_change_of_settings_is_traced_again_and_complex_gradients_are_torchs():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda a: dispatch.matmul(a, a).abs().sum(), backend="aot_eager", dynamic=True)
+    compiled(floats(4, 4))
+    dispatch.configure(use="kernels")
+    with runs(predicted=1):
+        compiled(floats(4, 4))
+    a = randn(4, 4, dtype=torch.complex64, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each, a) for each in (compiled(a), (a @ a).abs().sum())))
+
+
+def test_the_fused_operators_have_second_derivatives():
+    x, weight = (randn(*shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (4, 3)))
+    assert torch.autograd.gradgradcheck(lambda x, weight: OPS.gated_linear(x, weight, weight), (x, weight))
+
+
 PROBLEMS = [
     problem(1000, 512, 512, "bf16", "NT", epilogue=Epilogue(bias=True)),
     problem(768, 50257, 2000, "bf16", "TN"),

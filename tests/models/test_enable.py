@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,6 +101,25 @@ def test_pointwise_calls_keep_their_meaning_whoever_runs_them(db, use):
     torch.testing.assert_close(result, expected)
 
 
+def test_out_forms_are_routed_and_versions_count_once():
+    dispatch.configure(invariant=True)
+    a, c = randn(8, 8), randn(8, 8)
+    expected = c.double() + 2 * a.double() @ a.double()
+    with autotune.enable(), runs(predicted=3):
+        torch.addmm(c, a, a, out=c).add_(torch.mm(a, a, out=ones(0)))
+    assert_near(c, expected)
+    assert c._version == 2
+
+
+def test_a_call_that_is_handed_over_keeps_its_own_precision():
+    dispatch.configure(precision="tf32")
+    a = randn(8, 8, dtype=torch.float32)
+    with autotune.enable(), runs(torch=2):
+        results = dispatch.matmul(a, a, precision="ieee"), dispatch.linear(a, a.T, precision="ieee")
+    for each in results:
+        assert_near(each, a.double() @ a.double())
+
+
 def test_only_operators_with_a_lead_on_this_gpu_are_touched(db, restored):
     autotune.enable()
     assert not touched(restored)
@@ -178,7 +198,9 @@ def test_torch_compile_still_works(setting):
     torch.testing.assert_close(results, expected)
 
 
-def test_pointwise_kernels_leave_when_they_are_of_no_use_and_return_for_large_tensors(restored):
+def test_pointwise_kernels_leave_when_they_are_of_no_use_and_return_for_large_tensors(restored, monkeypatch):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(hooks, "time", clock)
     dispatch.configure(use="kernels")
     kernels, x = hooks.PointwiseKernels(["mul.Tensor"], BACKEND, may_leave=True), ones(2, dtype=torch.complex64)
     kernels.enter()
@@ -192,6 +214,9 @@ def test_pointwise_kernels_leave_when_they_are_of_no_use_and_return_for_large_te
         pool.submit(torch.mul, x, x).result()
     with runs(torch=2 * hooks.PATIENCE):  # With two threads about, the table is left as it is.
         assert all((x * 2)[0] == 2 for _ in range(2 * hooks.PATIENCE))
+    clock.now += 2 * hooks.QUIET
+    with runs(torch=1):
+        x * 2, x * 2
     kernels.leave()
 
 

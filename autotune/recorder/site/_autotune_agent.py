@@ -24,6 +24,8 @@ MAX_CALLS = 2**20
 class Tally:
     def __init__(self) -> None:
         self.paused = False
+        self.numerics: tuple[str | None, bool] | None = None
+        """Those of `autotune.dispatch`, once the program has used it."""
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -71,8 +73,8 @@ def _counting(counts: Tally, operator: str, native: Callable[..., Any]) -> Calla
     def kernel(*args: Any, **kwargs: Any) -> Any:
         result = native(*args, **kwargs)
         keywords = tuple((name, _described(value)) for name, value in kwargs.items())
-        precision = torch.backends.cuda.matmul.fp32_precision
-        counts.count(("aten", operator, result.device.type, precision, tuple(map(_described, args)), keywords))
+        numerics = torch.backends.cuda.matmul.fp32_precision, counts.numerics
+        counts.count(("aten", operator, result.device.type, numerics, tuple(map(_described, args)), keywords))
         return result
 
     return kernel

@@ -20,7 +20,10 @@ class _AfterTorch:
             def execute_then_record(module: Any) -> None:
                 execute(module)
                 sys.meta_path.remove(self)
-                importlib.import_module("_autotune_agent").start()
+                try:
+                    importlib.import_module("_autotune_agent").start()
+                except Exception as error:  # Such as a helper program's older torch. It must run all the same.
+                    print(f"autotune: cannot record with torch {module.__version__}: {error!r}", file=sys.stderr)
 
             spec.loader.exec_module = execute_then_record
         return spec

@@ -7,6 +7,7 @@ keep being of no use, and return when a product shows that the tensors are large
 
 import functools
 import threading
+import time
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,8 @@ LARGE = 2**22
 """Elements from which a pointwise call takes the device about as long as it takes the host."""
 PATIENCE = 256
 """Useless calls in a row after which the kernels leave."""
+QUIET = 1.0
+"""Seconds after another thread's last call that it is taken to be still at work."""
 
 
 class PointwiseKernels:
@@ -32,7 +35,7 @@ class PointwiseKernels:
         self._kernels = {each: self._kernel(each, native(each, backend)) for each in operators}
         self._library: torch.library.Library | None = None
         self._is_capturing = torch._C._cuda_isCurrentStreamCapturing if backend == "CUDA" else bool
-        self._useless, self._threads = 0, set[int]()
+        self._useless, self._caller, self._alone_from = 0, 0, 0.0
         self._departed: list[object] = []
         self.away = False
         """Whether they have left, and so want to be shown the products."""
@@ -81,8 +84,9 @@ class PointwiseKernels:
         """
         if torch._C._current_graph_task_id() >= 0:
             return False
-        self._threads.add(threading.get_ident())
-        return len(self._threads) == 1
+        if (thread := threading.get_ident()) != self._caller:
+            self._caller, self._alone_from = thread, self._caller and time.monotonic() + QUIET
+        return time.monotonic() > self._alone_from
 
 
 @functools.cache

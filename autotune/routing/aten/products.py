@@ -12,7 +12,7 @@ from autotune.routing.gemm.addmm import ADDMM
 from autotune.routing.gemm.linear import LINEAR
 from autotune.routing.gemm.matmul import MATMUL
 from autotune.routing.gemm.operation import Call, Operation
-from autotune.routing.gemm.running import execute, first_plan, run
+from autotune.routing.gemm.running import execute, first_plan, handing_over, run
 from autotune.routing.modes import PLAIN, is_intercepted, needs_grad, torch_precision
 from autotune.routing.router import calls, plans
 from autotune_kernels.gemm.operands import Product
@@ -23,7 +23,7 @@ _FLOAT32 = torch.float32
 
 
 def operators_for(problem: GemmProblem) -> set[str]:
-    """Those through which a model could pose this problem."""
+    """Those through which an eager model could pose this problem. Compiled code has no host time to give."""
     fused = problem.epilogue
     if fused.activation or fused.gated or fused.scales or fused.in_place:
         return set()
@@ -36,13 +36,17 @@ def operators_for(problem: GemmProblem) -> set[str]:
 def kernel_for(operator: str, native: Kernel, pointwise: PointwiseKernels) -> Kernel:
     if operator == "linear":
         return _linear(native, pointwise)
-    if operator == "addmm":
-        operation = _Hooked(ADDMM, lambda a, b, c, alpha, beta: native(c, a, b, beta=beta, alpha=alpha), rank=2)
+    if operator.startswith("addmm"):
+        operation = _Hooked(
+            ADDMM, lambda a, b, c, alpha, beta, **out: native(c, a, b, beta=beta, alpha=alpha, **out), rank=2
+        )
     else:
-        operation = _Hooked(MATMUL, native, rank=2 + (operator == "bmm"))
+        operation = _Hooked(MATMUL, native, rank=2 + operator.startswith("bmm"))
     call_of = PRODUCTS[operator]
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if handing_over.now:
+            return native(*args, **kwargs)  # type: ignore[no-any-return]
         _, tensors, *rest = call_of(*args, **kwargs)
         if pointwise.away:
             pointwise.notice(tensors[0])
@@ -61,7 +65,9 @@ def _linear(composite: Kernel, pointwise: PointwiseKernels) -> Kernel:
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         tensors = (x, weight) if bias is None else (x, weight, bias)
         try:
-            if not PLAIN.issuperset(map(type, tensors)) or is_intercepted(tensors) or needs_grad(tensors):
+            plain = PLAIN.issuperset(map(type, tensors)) and not (is_intercepted(tensors) or needs_grad(tensors))
+            # Rows that do not line up were recorded as PyTorch folds them, so it does that here too.
+            if not (plain and (x.is_contiguous() or x.dim() == 2)) or handing_over.now:
                 key = None
             else:  # As `run` would make it, less what cannot matter here. An eager decode step has no time to spare.
                 key = (
@@ -93,11 +99,17 @@ class _Hooked(Operation):
     def __init__(self, operation: Operation, native: Kernel, rank: int | None = None) -> None:
         self._operation, self._native, self._rank = operation, native, rank
 
-    def pose(self, call: Call, needs_grad: bool) -> Product | None:
+    def pose(self, call: Call, needs_grad: bool) -> Product:
         a, b = call.tensors[:2]
         if self._rank and not (a.dim() == b.dim() == self._rank and a.shape[:-2] == b.shape[:-2]):
             raise NoKernelError("the operator does not broadcast")
-        return self._operation.pose(call, needs_grad)
+        if (product := self._operation.pose(call, needs_grad)) is None:
+            raise NoKernelError("`out` is transposed")
+        return product
+
+    def overwrites(self, call: Call) -> int | None:
+        return self._operation.overwrites(call)
 
     def eager(self, call: Call) -> Tensor:
-        return self._native(*call.tensors, *call.factors)  # type: ignore[no-any-return]
+        out = {} if call.out is None else {"out": call.out}
+        return self._native(*call.tensors, *call.factors, **out)  # type: ignore[no-any-return]

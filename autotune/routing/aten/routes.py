@@ -14,6 +14,7 @@ PRODUCTS: dict[str, Callable[..., Any]] = {
     "addmm": addmm.call_of,
 }
 """`matmul`, `einsum` and every backward product come down to the last three."""
+PRODUCTS |= {f"{name}.out": PRODUCTS[name] for name in ("mm", "bmm", "addmm")}  # For Inductor's code.
 
 
 def _call_of(name: str) -> Callable[..., Call]:

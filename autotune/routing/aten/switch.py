@@ -69,12 +69,13 @@ def _uninstall(router: Router) -> None:
 def _operators(router: Router) -> tuple[set[str], set[str]]:
     """The products and the pointwise operators that could be ours under these settings."""
     settings = router.settings
-    gpus = [INTERPRETER] if devices.INTERPRETING else [each for each in set(devices.attached()) if each.supported]
     idle = settings.use == "torch" or counting.is_recording()  # The recorder must see the calls.
-    if not gpus or (idle and not settings.invariant and settings.precision != "precise"):
+    strict = settings.invariant or settings.precision == "precise"
+    if (idle and not strict) or not (devices.INTERPRETING or torch.cuda.device_count()):
         return set(), set()
     if settings.invariant or settings.use == "kernels":
         return set(PRODUCTS), set(POINTWISE)
+    gpus = [INTERPRETER] if devices.INTERPRETING else set(devices.attached())
 
     def leaders(op: Any) -> list[Any]:
         return [each for gpu in gpus for each in router.catalog.winners(op, gpu) if each.beats_torch]

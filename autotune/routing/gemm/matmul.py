@@ -44,7 +44,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, precision: str | 
         if plan.direct and not is_intercepted((a, b)):
             calls[plan.choice.source] += 1
             return plan.multiply((a, b))  # type: ignore[misc]
-        if plan.multiply or plan.precision:
+        if plan.multiply or plan.precision or precision:
             return execute(plan, Call(MATMUL, (a, b), (), (), precision))
     calls[TORCH] += 1
     return _torch_matmul(a, b)

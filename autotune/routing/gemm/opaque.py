@@ -77,9 +77,11 @@ def _means(operator: Any) -> Callable[[Callable[..., Tensor]], None]:
     def register(meaning: Callable[..., Tensor]) -> None:
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             wanted = dict(enumerate(ctx.needs_input_grad))  # It lacks trailing arguments that have their defaults.
-            inputs = [x.detach().requires_grad_() if wanted.get(i) else x for i, x in enumerate(saved(ctx))]
-            with torch.enable_grad():
-                grads = iter(torch.autograd.grad(meaning(*inputs), [inputs[i] for i in wanted if wanted[i]], grad))
+            differentiable = torch.is_grad_enabled()
+            with torch.enable_grad():  # Aliases, so that a tensor that is given twice gets each gradient once.
+                inputs = [x.view_as(x) if wanted.get(place) else x for place, x in enumerate(saved(ctx))]
+                needing = [inputs[place] for place in wanted if wanted[place]]
+                grads = iter(torch.autograd.grad(meaning(*inputs), needing, grad, create_graph=differentiable))
             return tuple(next(grads) if wanted.get(place) else None for place in range(len(inputs)))
 
         operator.register_fake(lambda *inputs: _dense_like(meaning(*inputs)))

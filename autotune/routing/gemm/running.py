@@ -1,5 +1,6 @@
 """Running a call: the part that every call takes, where each tenth of a microsecond shows."""
 
+import threading
 from collections.abc import Hashable
 
 import torch
@@ -24,8 +25,18 @@ from autotune.routing.router import (
 )
 from autotune.settings import checked
 from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import DTYPES
+from autotune_kernels.tensors import TORCH_DTYPES
 
 _FLOAT32 = torch.float32
+_DTYPES = [TORCH_DTYPES[each] for each in DTYPES]
+
+
+class _HandingOver(threading.local):
+    now = False
+
+
+handing_over = _HandingOver()
 
 
 def run(call: Call) -> Tensor:
@@ -85,7 +96,7 @@ def execute(plan: Plan, call: Call) -> Tensor:
     multiply, tensors = plan.multiply, call.tensors
     if multiply is None or (plan.choice.graphs_only and not capturing(tensors[0].device)):
         calls[TORCH] += 1
-        return _by_torch(call, plan.precision) if plan.precision else call.operation.eager(call)
+        return _unrouted(call, plan.precision) if plan.precision or call.precision else call.operation.eager(call)
     if is_intercepted(tensors):
         return _hand_over(call, modes.INTERCEPTED)
     if plan.cast:
@@ -110,7 +121,16 @@ def explain(call: Call) -> Explanation:
 def _hand_over(call: Call, reason: str) -> Tensor:
     plan = with_router(lambda router: declined(router.settings, call, reason))
     calls[TORCH] += 1
-    return _by_torch(call, plan.precision)
+    return _unrouted(call, plan.precision)
+
+
+def _unrouted(call: Call, precision: str | None) -> Tensor:
+    """Under `enable()` the call would come back to us, at the configured precision and not at its own."""
+    before, handing_over.now = handing_over.now, call.precision is not None
+    try:
+        return _by_torch(call, precision)
+    finally:
+        handing_over.now = before
 
 
 def _by_torch(call: Call, precision: str | None) -> Tensor:
@@ -129,7 +149,7 @@ def _traced(call: Call) -> Tensor:
     configured, invariant = traced_numerics()
     precision = configured if call.precision is None else checked("precision", call.precision)
     strict, tensors = strict_demand(call, precision, invariant), [x for x in call.tensors if x is not None]
-    plain = all(type(x) in PLAIN and x.device.type == modes.DEVICE_TYPE for x in tensors)
+    plain = all(type(x) in PLAIN and x.device.type == modes.DEVICE_TYPE and x.dtype in _DTYPES for x in tensors)
     if not (strict or (plain and call.out is None and (precision or _may_be_ours()))):
         return _by_torch(call, precision)
     cast = with_cast(call, autocast_dtype(call.out), lambda tensor, dtype: tensor.to(dtype))._replace(out=None)
@@ -158,11 +178,13 @@ def _entangled(call: Call, out: Tensor) -> list[bool]:
 
 def _into(out: Tensor, plan: Plan, call: Call) -> Tensor:
     assert plan.multiply is not None
-    if not outputs.is_plain(out, like=call.tensors[0]) or modes.needs_grad((*call.tensors, out)):
+    hooked = call.operation.hooked  # Then autograd has had its say, and has counted the change.
+    if not outputs.is_plain(out, like=call.tensors[0]) or (not hooked and modes.needs_grad((*call.tensors, out))):
         return _hand_over(call, "`out` cannot take the result")  # Which mostly means: raise as torch does.
     calls[plan.choice.source] += 1
     outputs.fitted(out, plan.shape)
     if not outputs.is_direct(out):
         return out.copy_(plan.multiply(call.tensors + call.factors))
-    torch.autograd.graph.increment_version(out)
+    if not hooked:
+        torch.autograd.graph.increment_version(out)
     return plan.multiply(call.tensors + call.factors, out)

@@ -140,5 +140,6 @@ def _into(plan: Plan, call: Call) -> Any:
     if places := entangled(call, plan.hazards):
         return run(with_copies(places, call))
     calls[plan.choice.source] += 1
-    torch.autograd.graph.increment_version(call.outs)
+    if not call.operation.hooked:
+        torch.autograd.graph.increment_version(call.outs)
     return plan.compute(call.values, call.outs)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autotune.routing.aten.routes import POINTWISE, PRODUCTS
+from autotune.routing.aten.routes import PRODUCTS, STREAMING
 from autotune.routing.streaming.operation import Posed
 from autotune.settings import Settings
 from autotune.workloads.task import Task
@@ -19,7 +19,7 @@ from autotune_kernels.ops import OPS
 from autotune_kernels.tensors import NoKernelError
 from autotune_kernels.walk import span
 
-OPERATORS = [*PRODUCTS.keys() - {"linear"}, *POINTWISE]
+OPERATORS = [*PRODUCTS.keys() - {"linear"}, *STREAMING]
 """Those to record. A `linear` is seen as the product that it comes down to, which is in the same bucket."""
 
 _NUMBERS: dict[str, Callable[[Any], Any]] = {"bool": bool, "int": int, "float": float, "complex": complex}
@@ -54,7 +54,9 @@ def _posed(operator: str, settings: Settings, numerics: list[Any], args: list[An
     torchs, configured = numerics
     if configured:
         settings = replace(settings, precision=configured[0], invariant=configured[1])
-    call: Any = (PRODUCTS | POINTWISE)[operator](*map(_stand_in, args), **{name: _stand_in(x) for name, x in keywords})
+    call: Any = (PRODUCTS | STREAMING)[operator](*map(_stand_in, args), **{name: _stand_in(x) for name, x in keywords})
+    if call is None:
+        raise NoKernelError("a reduction is over several dimensions, or of a type that our kernels do not take")
     if operator in PRODUCTS:
         if (product := call.operation.pose(call, needs_grad=False)) is None:
             raise NoKernelError("`out` is transposed")
@@ -70,6 +72,8 @@ def _posed(operator: str, settings: Settings, numerics: list[Any], args: list[An
 def _stand_in(value: Any) -> Any:
     if not isinstance(value, list):
         return value
+    if value[0] == "dims":
+        return value[1]
     if value[0] in _NUMBERS:
         return _NUMBERS[value[0]](value[1])
     dtype, shape, strides, unaligned = value

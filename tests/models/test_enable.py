@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autotune
 from autotune import dispatch
-from autotune.routing.aten import pointwise as hooks
-from autotune.routing.aten.routes import POINTWISE, PRODUCTS
+from autotune.routing.aten import streaming as hooks
+from autotune.routing.aten.routes import PRODUCTS, STREAMING
 from autotune.workloads import streaming
 from autotune_kernels.gemm.problem import Epilogue
 from autotune_kernels.gpu import KNOWN_GPUS
@@ -22,7 +22,7 @@ BACKEND = DEVICE.type.upper()
 
 
 def tables():
-    return {name: torch._C._dispatch_dump_table(f"aten::{name}") for name in (*PRODUCTS, *POINTWISE)}
+    return {name: torch._C._dispatch_dump_table(f"aten::{name}") for name in (*PRODUCTS, *STREAMING)}
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +99,24 @@ def test_pointwise_calls_keep_their_meaning_whoever_runs_them(db, use):
             > before["predicted" if use == "kernels" else "torch"] + 3
         )
     torch.testing.assert_close(result, expected)
+
+
+def test_reductions_over_one_dimension_are_routed():
+    def ours(x):
+        return x.mean(-1, keepdim=True), x.sum(0), x.amax(1, True), x.amin(-2), x.gt(0).sum(2, keepdim=True)
+
+    def others(x):
+        return x.mean((0, 1)), x.half().mean(0), x.sum(), x.sum(1, dtype=torch.float64), x.amax(), x[:0].mean(0)
+
+    dispatch.configure(use="kernels")
+    x = randn(3, 4, 8, dtype=torch.float32, requires_grad=True)
+    with autotune.enable():
+        with runs(predicted=5):
+            results = ours(x)
+        results += others(x)
+    expected = ours(x) + others(x)
+    torch.testing.assert_close(results, expected, check_stride=True, equal_nan=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each[:4], x, each[:4]) for each in (results, expected)))
 
 
 def test_out_forms_are_routed_and_versions_count_once():
@@ -202,7 +220,7 @@ def test_pointwise_kernels_leave_when_they_are_of_no_use_and_return_for_large_te
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(hooks, "time", clock)
     dispatch.configure(use="kernels")
-    kernels, x = hooks.PointwiseKernels(["mul.Tensor"], BACKEND, may_leave=True), ones(2, dtype=torch.complex64)
+    kernels, x = hooks.StreamingKernels(["mul.Tensor"], BACKEND, may_leave=True), ones(2, dtype=torch.complex64)
     kernels.enter()
     with runs(torch=hooks.PATIENCE + 1):
         assert all((x * 2)[0] == 2 for _ in range(2 * hooks.PATIENCE))

@@ -86,4 +86,6 @@ def _described(value: Any) -> Hashable:
         return value.dtype, tuple(value.shape), value.stride(), value.data_ptr() % 16 != 0
     if isinstance(value, int | float):
         return type(value).__name__, value if value in (0, 1) else 2
-    return value if value is None or isinstance(value, str) else ("complex", 2)
+    if isinstance(value, list):
+        return "dims", tuple(value)
+    return value if value is None or isinstance(value, str | torch.dtype) else ("complex", 2)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from autotune.recorder.site._autotune_hooks import Kernel
-from autotune.routing.aten.pointwise import PointwiseKernels
 from autotune.routing.aten.routes import PRODUCTS
+from autotune.routing.aten.streaming import StreamingKernels
 from autotune.routing.gemm.addmm import ADDMM
 from autotune.routing.gemm.linear import LINEAR
 from autotune.routing.gemm.matmul import MATMUL
@@ -33,9 +33,9 @@ def operators_for(problem: GemmProblem) -> set[str]:
     return linear | {"addmm" if fused.bias or fused.residual else "mm"}
 
 
-def kernel_for(operator: str, native: Kernel, pointwise: PointwiseKernels) -> Kernel:
+def kernel_for(operator: str, native: Kernel, streaming: StreamingKernels) -> Kernel:
     if operator == "linear":
-        return _linear(native, pointwise)
+        return _linear(native, streaming)
     if operator.startswith("addmm"):
         operation = _Hooked(
             ADDMM, lambda a, b, c, alpha, beta, **out: native(c, a, b, beta=beta, alpha=alpha, **out), rank=2
@@ -48,14 +48,14 @@ def kernel_for(operator: str, native: Kernel, pointwise: PointwiseKernels) -> Ke
         if handing_over.now:
             return native(*args, **kwargs)  # type: ignore[no-any-return]
         _, tensors, *rest = call_of(*args, **kwargs)
-        if pointwise.away:
-            pointwise.notice(tensors[0])
+        if streaming.away:
+            streaming.notice(tensors[0])
         return run(Call(operation, tensors, *rest))
 
     return kernel
 
 
-def _linear(composite: Kernel, pointwise: PointwiseKernels) -> Kernel:
+def _linear(composite: Kernel, streaming: StreamingKernels) -> Kernel:
     """Taking `linear` whole saves the host the transpose and the views around `mm`, which pays for coming to Python.
 
     It is above autograd and the dispatch modes. Where they have work to do, `mm` or `addmm` gets the call below them.
@@ -80,8 +80,8 @@ def _linear(composite: Kernel, pointwise: PointwiseKernels) -> Kernel:
             key = None
         if key is None:
             return composite(x, weight, bias)
-        if pointwise.away:
-            pointwise.notice(x)
+        if streaming.away:
+            streaming.notice(x)
         plan = plans.get(key) or first_plan(key, None, Call(operation, (x, weight, bias, None), (None,)))
         if plan.direct:
             calls[plan.choice.source] += 1

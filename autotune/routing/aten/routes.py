@@ -1,11 +1,15 @@
 """The ATen operators that can be ours, each with what turns its arguments into a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from autotune.routing.gemm import addmm, linear, matmul
 from autotune.routing.streaming import functions
 from autotune.routing.streaming.operation import Call
+from autotune.routing.streaming.reduction import reduce
 
 PRODUCTS: dict[str, Callable[..., Any]] = {
     "linear": linear.linear_call,
@@ -38,7 +42,29 @@ POINTWISE: dict[str, Callable[..., Call]] = {
 }
 
 
+def _reduction(how: str, dtypes: Container[torch.dtype] | None = None) -> Callable[..., Call | None]:
+    def call_of(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Call | None:
+        if not dim or len(dim) > 1 or dtype or not x.dim() or (dtypes and x.dtype not in dtypes):
+            return None
+        return vars(reduce)["call_of"](x, how, dim[0])  # type: ignore[no-any-return]
+
+    return call_of
+
+
+REDUCTIONS = {
+    "sum.dim_IntList": _reduction("sum"),
+    "mean.dim": _reduction(
+        "sum", (torch.float32, torch.float64)
+    ),  # A half type's sum may overflow where its mean does not.
+    "amax": _reduction("max"),
+    "amin": _reduction("min"),
+}
+"""Over one dimension. For any other call there is None."""
+
+STREAMING: dict[str, Callable[..., Call | None]] = {**POINTWISE, **REDUCTIONS}
+
+
 def ops_behind(operator: str) -> set[str]:
-    """The names of the pointwise ops that one of these operators may call for."""
-    name = operator.partition(".")[0].removesuffix("_")
+    """The names of the ops that one of the `STREAMING` operators may call for."""
+    name = "reduce" if operator in REDUCTIONS else operator.partition(".")[0].removesuffix("_")
     return {name} | {"clamp": {"clamp_min", "clamp_max"}, "gelu": {"gelu_tanh"}}.get(name, set())

@@ -10,13 +10,13 @@ from autotune.recorder import counting
 from autotune.recorder.site._autotune_hooks import native, override
 from autotune.routing import router as state
 from autotune.routing.aten import products
-from autotune.routing.aten.pointwise import PointwiseKernels
-from autotune.routing.aten.routes import POINTWISE, PRODUCTS, ops_behind
+from autotune.routing.aten.routes import PRODUCTS, STREAMING, ops_behind
+from autotune.routing.aten.streaming import StreamingKernels
 from autotune.routing.router import Router, with_router
 from autotune_kernels import devices
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gpu import INTERPRETER
-from autotune_kernels.pointwise.op import POINTWISE as OPS
+from autotune_kernels.ops import OPS
 
 _BACKEND = "CPU" if devices.INTERPRETING else "CUDA"
 
@@ -24,7 +24,7 @@ _installed: contextlib.ExitStack | None = None
 
 
 def enable() -> AbstractContextManager[object]:
-    """Route every thread's `linear`, `addmm`, `mm`, `bmm` and `matmul`, backward included, and pointwise calls.
+    """Route every thread's matrix products, pointwise calls and reductions, backward included.
 
     Only operators that have a winner on this machine's GPUs are touched. Under `with`, this lasts for the block.
     """
@@ -47,13 +47,13 @@ def _install(router: Router) -> None:
     with contextlib.ExitStack() as undo:
         # Under the interpreter, and when ours are asked for, speed is not the point.
         may_leave = not devices.INTERPRETING and router.settings.use == "fastest" and not router.settings.invariant
-        pointwise = PointwiseKernels(others, _BACKEND, may_leave=may_leave)
-        undo.callback(pointwise.leave)
-        pointwise.enter()
+        streaming = StreamingKernels(others, _BACKEND, may_leave=may_leave)
+        undo.callback(streaming.leave)
+        streaming.enter()
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
         for operator in gemms:
-            kernel = products.kernel_for(operator, native(operator, _BACKEND), pointwise)
+            kernel = products.kernel_for(operator, native(operator, _BACKEND), streaming)
             for key in (_BACKEND, f"Autograd{_BACKEND}")[: 1 + (operator == "linear")]:
                 override(library, operator, key, kernel)
         _installed, state.on_reconfigure = undo.pop_all(), _install
@@ -67,21 +67,21 @@ def _uninstall(router: Router) -> None:
 
 
 def _operators(router: Router) -> tuple[set[str], set[str]]:
-    """The products and the pointwise operators that could be ours under these settings."""
+    """The products and the other operators that could be ours under these settings."""
     settings = router.settings
     idle = settings.use == "torch" or counting.is_recording()  # The recorder must see the calls.
     strict = settings.invariant or settings.precision == "precise"
     if (idle and not strict) or not (devices.INTERPRETING or torch.cuda.device_count()):
         return set(), set()
     if settings.invariant or settings.use == "kernels":
-        return set(PRODUCTS), set(POINTWISE)
+        return set(PRODUCTS), set(STREAMING)
     gpus = [INTERPRETER] if devices.INTERPRETING else set(devices.attached())
 
     def leaders(op: Any) -> list[Any]:
         return [each for gpu in gpus for each in router.catalog.winners(op, gpu) if each.beats_torch]
 
     gemms = {operator for each in leaders(GEMM) for operator in products.operators_for(GEMM.problem(each.problem))}
-    led = {name for name, op in OPS.items() if leaders(op)}
+    led = {name for name, op in OPS.items() if op is not GEMM and leaders(op)}
     if settings.precision or settings.on_miss != "fallback":
         gemms = set(PRODUCTS)
-    return gemms, {each for each in POINTWISE if ops_behind(each) & led}
+    return gemms, {each for each in STREAMING if ops_behind(each) & led}

@@ -41,7 +41,7 @@ def reduce(x: Tensor, how: str, dim: int | None = None) -> Call:
     return Call(_REDUCTION, (x,), (), (how, dim))
 
 
-class _Reduction(Operation):
+class Reduction(Operation):
     op = REDUCE
 
     def pose(self, call: Call, settings: Settings) -> Posed:
@@ -53,7 +53,8 @@ class _Reduction(Operation):
         problem = ReduceProblem.of(how, DTYPE_NAMES[x.dtype], x.shape, x.stride(), dim, is_aligned(x))
         results = [Blueprint(shape, walk.dense(shape), TORCH_DTYPES[problem.out_dtype])]
         if not self.needs_kernel(call, settings.invariant):
-            return Posed(problem, results, Rival.IMITATION if how in BITWISE else Rival.EQUAL)
+            rival = Rival.IMITATION if how in BITWISE else Rival.BEHIND_US if self.hooked else Rival.EQUAL
+            return Posed(problem, results, rival)
         # Strides and alignment decide which thread adds which terms, so only dense, aligned rows will do.
         rows = ReduceProblem.of(how, problem.dtype, (problem.rows, problem.cols), (problem.cols, 1), 1)
         ready = (x if dim is None else x.movedim(dim, -1)).is_contiguous() and problem.aligned
@@ -93,7 +94,7 @@ def _dense_rows(dim: int | None, values: Values) -> Values:
     return ((x if dim is None else x.movedim(dim, -1)).clone(memory_format=torch.contiguous_format),)
 
 
-_REDUCTION = _Reduction()
+_REDUCTION = Reduction()
 
 
 @torch.library.custom_op("autotune::reduce", mutates_args=())

@@ -8,7 +8,7 @@ import triton.language as tl
 from autotune_kernels import walk
 from autotune_kernels.arguments import Count, Pointer, Scalar, constexprs, triton_dtype
 from autotune_kernels.call import KernelCall
-from autotune_kernels.dtypes import FLOATS, ITEMSIZE, widened
+from autotune_kernels.dtypes import FLOATS, widened
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.intrinsics import multiple_of
 from autotune_kernels.pointwise.config import Tiling
@@ -26,8 +26,6 @@ class Argument(NamedTuple):
     """The strides, with 2 for any that is larger."""
     SCALAR: Any
     FLOATING: Any
-    OUTSIZE: Any
-    """Whether it is too large to be found in L2 by the kernel that comes next."""
     ALIGN: Any
     """Divides every stride but the contiguous one."""
     ROUNDED: Any
@@ -66,11 +64,7 @@ def load(operand, coordinates, sizes):
 @triton.jit
 def store(operand, value, coordinates, sizes):
     ptrs, inside = locate(operand, coordinates, sizes)
-    value = tl.cast(value, operand.ROUNDED).to(ptrs.dtype.element_ty)
-    if operand.OUTSIZE:  # Streaming it past the cache gains 1% on an H100.
-        tl.store(ptrs, value, inside, cache_modifier=".cs")
-    else:
-        tl.store(ptrs, value, inside)
+    tl.store(ptrs, tl.cast(value, operand.ROUNDED).to(ptrs.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -91,7 +85,7 @@ def kernel_call(kernel: Any, problem: PointwiseProblem, config: Tiling, gpu: Gpu
     """The op adds its function to the constants."""
     wide = walk.needs_64_bits(problem.shape, [strides for _, strides in problem.tensors])
     operands = (*problem.inputs, *problem.outputs)
-    arguments = tuple(_argument(problem, slot, each, wide, gpu) for slot, each in enumerate(operands))
+    arguments = tuple(_argument(problem, slot, each, wide) for slot, each in enumerate(operands))
     sizes, blocks = (tuple(Count(size, wide) for size in each) for each in (problem.shape, config.grid(problem)))
     return KernelCall(
         kernel,
@@ -104,7 +98,7 @@ def kernel_call(kernel: Any, problem: PointwiseProblem, config: Tiling, gpu: Gpu
     )
 
 
-def _argument(problem: PointwiseProblem, slot: int, operand: Operand, wide: bool, gpu: Gpu) -> Argument:
+def _argument(problem: PointwiseProblem, slot: int, operand: Operand, wide: bool) -> Argument:
     rounded = (*[problem.common] * len(problem.inputs), *problem.results)[slot]
     computed = "int32" if rounded == "bool" else widened(rounded)  # In one bit, True + True would be False.
     if operand.dtype == "bool" and slot in problem.conditions:
@@ -112,10 +106,9 @@ def _argument(problem: PointwiseProblem, slot: int, operand: Operand, wide: bool
     strides, scalar, floating = operand.strides or (0,), operand.strides is None, rounded in FLOATS
     down = operand.transposed and strides[-2] == 1
     align = problem.align if operand.along_rows else problem.align_down if down else 1
-    outsize = slot >= len(problem.inputs) and problem.elements * ITEMSIZE[operand.dtype] > 2 * gpu.l2_bytes
     return Argument(
         Scalar(slot, floating) if scalar else Pointer(slot, operand.dtype, aligned=align > 1),
         tuple(Count(step, wide) if step > 1 else tl.constexpr(step) for step in strides),
         constexprs(tuple(min(step, 2) for step in strides)),
-        *constexprs((scalar, floating, outsize, align, triton_dtype(rounded), triton_dtype(computed))),
+        *constexprs((scalar, floating, align, triton_dtype(rounded), triton_dtype(computed))),
     )

@@ -1,4 +1,4 @@
-"""The kernels that stand in for ATen's pointwise operators, and when they are in place.
+"""The kernels that stand in for ATen's pointwise operators and reductions, and when they are in place.
 
 A call that comes to Python costs the host several microseconds, whoever then runs it. A decode step makes hundreds of
 tiny pointwise calls, and in eager mode the host is what it waits for. So these kernels leave the dispatcher when they
@@ -8,7 +8,7 @@ keep being of no use, and return when a product shows that the tensors are large
 import functools
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from autotune.recorder.site._autotune_hooks import Kernel, native, override
-from autotune.routing.aten.routes import POINTWISE
+from autotune.routing.aten.routes import REDUCTIONS, STREAMING
 from autotune.routing.streaming.builtin import Builtin
-from autotune.routing.streaming.operation import Call
+from autotune.routing.streaming.operation import Call, Operation
+from autotune.routing.streaming.reduction import Reduction
 from autotune.routing.streaming.running import run
 
 LARGE = 2**22
@@ -29,7 +30,7 @@ QUIET = 1.0
 """Seconds after another thread's last call that it is taken to be still at work."""
 
 
-class PointwiseKernels:
+class StreamingKernels:
     def __init__(self, operators: Collection[str], backend: str, *, may_leave: bool) -> None:
         self._backend, self._may_leave = backend, may_leave
         self._kernels = {each: self._kernel(each, native(each, backend)) for each in operators}
@@ -57,15 +58,18 @@ class PointwiseKernels:
             self.enter()
 
     def _kernel(self, operator: str, by_torch: Kernel) -> Kernel:
-        call_of = POINTWISE[operator]
+        call_of = STREAMING[operator]
+        finish = _finisher(operator, self._backend) if operator in REDUCTIONS else None
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            operation, *rest = call_of(*args, **kwargs)
-            result = run(Call(_hooked(operation), *rest))
+            call = call_of(*args, **kwargs)
+            result = NotImplemented if call is None else run(Call(_hooked(call.operation), *call[1:]))
             ours = result is not NotImplemented
             if self._may_leave:
-                self._count(useful=ours and self._is_worth_it(result))
-            return result if ours else by_torch(*args, **kwargs)
+                self._count(useful=ours and self._is_worth_it(args[0] if finish else result))
+            if not ours:
+                return by_torch(*args, **kwargs)
+            return finish(result, *args) if finish else result
 
         return kernel
 
@@ -89,6 +93,28 @@ class PointwiseKernels:
         return time.monotonic() > self._alone_from
 
 
+def _finisher(operator: str, backend: str) -> Callable[..., Tensor]:
+    """From our reduction's result, and the operator's arguments, to the operator's."""
+    scale = native("mul_.Tensor", backend)
+
+    def finish(result: Tensor, x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+        if operator == "mean.dim":
+            scale(result, 1 / x.shape[dim[0]])
+        return result.unsqueeze_(dim[0]) if keepdim else result
+
+    return finish
+
+
+class _HookedReduction(Reduction):
+    hooked = True
+
+    def eager(self, call: Call) -> Any:
+        return NotImplemented
+
+
 @functools.cache
-def _hooked(operation: Builtin) -> Builtin:
-    return replace(operation, by_torch=lambda *_, **__: NotImplemented, hooked=True)
+def _hooked(operation: Operation) -> Operation:
+    """The same, but below autograd, and answering NotImplemented where it would hand over."""
+    if isinstance(operation, Builtin):
+        return replace(operation, by_torch=lambda *_, **__: NotImplemented, hooked=True)
+    return _HookedReduction()

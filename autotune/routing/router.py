@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+import triton
 
 from autotune.recorder import counting
 from autotune.routing.catalog import Catalog
@@ -79,6 +80,8 @@ class Router:
             try:
                 return choice, counting.counted(bind(op.call(problem, choice.config, gpu), device), op, problem)
             except Exception as error:
+                if not op.built_in and isinstance(error, triton.CompilationError):  # The user's, whatever the config.
+                    raise
                 self._broken.setdefault(bucket, set()).add(choice.config)
                 self.catalog.warn_once("broken", f"{choice.config} does not load, so is not used: {describe(error)}")
 

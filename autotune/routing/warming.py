@@ -5,12 +5,10 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import torch
-
 from autotune.routing.router import Router, with_router
 from autotune.tuning.process import describe
 from autotune_kernels.call import KernelCall
-from autotune_kernels.devices import INTERPRETING, gpu_of
+from autotune_kernels.devices import current_device, gpu_of
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Problem
@@ -20,8 +18,7 @@ from autotune_kernels.ops import OPS
 
 def warmup() -> int:
     """Compile and load the current GPU's winners now, so that no call in a tuned bucket will. Counts the binaries."""
-    on_card = not INTERPRETING and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_card else torch.device("cpu")
+    device = current_device()
     gpu = gpu_of(device)
     if gpu is None:
         return 0

@@ -17,7 +17,7 @@ from autotune.tunables.choosing import Chooser, dtype_of
 from autotune.tunables.judge import Reference
 from autotune.tunables.launcher import Arguments, Keywords, Launcher, Relauncher, unstacked
 from autotune.tunables.subject import Candidate, UserKernel, configs_of
-from autotune_kernels.devices import INTERPRETING, gpu_of
+from autotune_kernels.devices import INTERPRETING, current_device, gpu_of
 
 _current_index: Callable[[], int] = int if INTERPRETING else getattr(torch._C, "_cuda_getDevice", int)
 
@@ -118,7 +118,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         return self.warmup(*args, grid=grid, **kwargs) if warmup else self._launch(grid, *args, **kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        device = _current_device()
+        device = current_device()
         if (gpu := gpu_of(device)) is None:
             raise RuntimeError(f"on {device}, {self.subject.name} is left to Triton's own autotuner")
 
@@ -157,7 +157,7 @@ class Tunable(Autotuner):  # type: ignore[misc]
         return self._launch_slowly(key, grid, args, kwargs)
 
     def _launch_slowly(self, warm_key: Hashable, grid: Any, args: Arguments, kwargs: Keywords) -> Any:
-        device = _current_device()
+        device = current_device()
         if (gpu := gpu_of(device)) is None:  # One that we do not know, such as AMD's.
             return super().run(*args, grid=grid, warmup=False, **kwargs)
         given = dict(zip(self.arg_names, args, strict=False)) | kwargs
@@ -192,9 +192,3 @@ class Tunable(Autotuner):  # type: ignore[misc]
             if triton.knobs.autotuning.print:
                 print(f"{self.subject.name} runs with {choice.config}: {choice.reason}")
         self.cache[key] = launcher.config
-
-
-def _current_device() -> torch.device:
-    """The one that Triton launches on."""
-    on_card = not INTERPRETING and torch.cuda.is_available()
-    return torch.device("cuda", _current_index()) if on_card else torch.device("cpu")

@@ -22,6 +22,12 @@ def gpu_of(device: torch.device) -> Gpu | None:
     return gpu if gpu.supported else None
 
 
+def current_device() -> torch.device:
+    """The one that Triton launches on."""
+    on_card = not INTERPRETING and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_card else torch.device("cpu")
+
+
 def attached() -> list[Gpu]:
     """The visible NVIDIA cards, in the order of their device indices."""
     return [] if torch.version.hip else [describe_card(index) for index in range(torch.cuda.device_count())]

@@ -14,7 +14,7 @@ def test_every_call_of_a_recorded_model_finds_its_winner(db, tmp_path, monkeypat
     workload, command = tmp_path / "work.json", ("-m", "autotune")
     recorded = python(*command, "record", "-o", workload, "--", sys.executable, ROOT / "tests/support/tiny_models.py")
     assert recorded.returncode == 0, recorded.stderr
-    swept = python(*command, "sweep", workload, "--trials", 1, "--db", db)
+    swept = python(*command, "sweep", workload, "--trials", 1, "--db", db, TRITON_INTERPRET="0")  # As users run it.
     assert swept.returncode == 0, swept.stderr
 
     expected = tiny_models.results()

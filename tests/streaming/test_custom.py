@@ -283,6 +283,15 @@ def test_bad_definitions_are_refused():
             autotune.pointwise(**options)(function)
 
 
+def test_a_function_that_does_not_compile_raises_the_compilers_error(monkeypatch):
+    def refuse(call, device):
+        raise triton.CompilationError(None, None, "no such name")
+
+    monkeypatch.setattr("autotune.routing.router.bind", refuse)
+    with pytest.raises(triton.CompilationError, match="no such name"):
+        plus(ones(2), 1)
+
+
 def test_it_runs_whatever_use_says_and_under_torch_compile():
     dispatch.configure(use="torch")
     assert torch.compile(lambda x: plus(x * 2, 1) * 2, backend="eager")(ones(2)).tolist() == [6, 6]

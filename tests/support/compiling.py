@@ -73,7 +73,7 @@ def tunable_launches(gpu, stacked):
     """What the fake driver is sent for a user's kernel, by Triton and by our warm launch, for unlike arguments."""
     library, seen, memory = fake_driver(gpu), [], torch.zeros(100)
     tunables._current_index, tunables.gpu_of = lambda: 0, lambda device: gpu
-    tunables._current_device = lambda: torch.device("cuda", 0)
+    tunables.current_device = lambda: torch.device("cuda", 0)
     heuristics = {
         "nothing": {},
         "a constant": {"EVEN": lambda named: named["n"] % named["BLOCK"] == 0},

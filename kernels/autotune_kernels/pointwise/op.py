@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from triton.runtime.interpreter import InterpretedFunction
+
 from autotune_kernels import portable, walk
 from autotune_kernels.call import KernelCall
 from autotune_kernels.fingerprint import USERS, jitted_fingerprint, source_of
@@ -60,8 +62,8 @@ class Pointwise(Op[PointwiseProblem, Tiling]):
         return model.cost(problem, config, gpu)
 
     def call(self, problem: PointwiseProblem, config: Tiling, gpu: Gpu) -> KernelCall:
-        if gpu.interpreted:  # Gives its module the name `tl`, which the interpreter needs and it may not.
-            self.function.rewrite()
+        if isinstance(self.function, InterpretedFunction):
+            self.function.rewrite()  # Gives its module the name `tl`, which the interpreter needs and it may not.
         call = super().call(replace(problem, conditions=self._conditions), config, gpu)
         return replace(call, constants={**call.constants, "FUNCTION": self.function})
 

@@ -23,11 +23,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 # The kernel tests on another Triton, laid over the environment's own: make test-kernels TRITON=triton==3.6.0
+# If that is the same version, `make test` has run them.
 TRITON ?= triton
 test-kernels: $(READY)
 	rm -rf build/triton
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/triton '$(TRITON)'
-	PYTHONPATH=build/triton $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/kernels
+	test -d $(VENV)/lib/*/site-packages/$$(basename build/triton/triton-*.dist-info) || \
+		PYTHONPATH=build/triton $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/kernels
 
 wheel: $(READY)
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .

@@ -13,6 +13,7 @@ import torch
 from autotune.routing.aten.routes import PRODUCTS, STREAMING
 from autotune.routing.streaming.operation import Posed
 from autotune.settings import Settings
+from autotune.workloads.tally import counted
 from autotune.workloads.task import Task
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.ops import OPS
@@ -38,7 +39,7 @@ def tasks_in(folder: Path, settings: Settings, note: Callable[[str], object]) ->
             except NoKernelError as error:
                 left_out[str(error)] += count
     for reason, count in left_out.most_common():
-        note(f"left out {count} call{'s' * (count != 1)}: {reason}")
+        note(f"left out {counted(count, 'call')}: {reason}")
     return tasks
 
 

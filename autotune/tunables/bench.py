@@ -7,7 +7,6 @@ synchronise, and a capture is spoilt by other threads' calls. So each launch is 
 import contextlib
 import functools
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from autotune.tunables.copies import Copies
 from autotune.tunables.judge import Judge, Reference
 from autotune.tunables.launcher import Arguments, Keywords, Launcher
 from autotune.tunables.subject import Candidate
-from autotune.tuning.timing import elapsed_us
+from autotune.tuning.timing import elapsed_us, wall_us
 from autotune_kernels.gpu import Gpu
 
 TRIAL_ROUNDS, RACE_ROUNDS, SLOW_ROUNDS = 7, 25, 3
@@ -65,13 +64,16 @@ class Bench:
 
     def time_us(self, candidate: Candidate) -> float:
         samples = self._race([candidate], 1)[0]
-        if self._flush is not None and not self._tuner._do_bench and samples[0] < SLOW_US:
+        if not self._is_slow(samples[0]):
             samples += self._race([candidate], TRIAL_ROUNDS - 1)[0]
         return statistics.median(samples)
 
     def race(self, candidates: Sequence[Candidate], time_us: float) -> list[list[float]]:
-        slow = self._flush is None or self._tuner._do_bench or time_us > SLOW_US
-        return self._race(candidates, SLOW_ROUNDS if slow else RACE_ROUNDS)
+        return self._race(candidates, SLOW_ROUNDS if self._is_slow(time_us) else RACE_ROUNDS)
+
+    def _is_slow(self, time_us: float) -> bool:
+        """Whether a sample is dear: interpreted, a whole `do_bench`, or just long."""
+        return self._flush is None or bool(self._tuner._do_bench) or time_us >= SLOW_US
 
     def _race(self, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
         turns = [[self._sample(each) for each in candidates] for _ in range(rounds)]
@@ -84,10 +86,8 @@ class Bench:
             return lambda: 1e3 * float(milliseconds[0] if isinstance(milliseconds, Sequence) else milliseconds)
         with self._prepared(candidate) as launch:
             if self._flush is None:
-                started = time.perf_counter()
-                launch()
-                elapsed = time.perf_counter() - started
-                return lambda: 1e6 * elapsed
+                elapsed = wall_us(launch, ())
+                return lambda: elapsed
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             self._flush.amax()
             start.record()

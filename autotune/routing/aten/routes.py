@@ -53,9 +53,8 @@ def _reduction(how: str, dtypes: Container[torch.dtype] | None = None) -> Callab
 
 REDUCTIONS = {
     "sum.dim_IntList": _reduction("sum"),
-    "mean.dim": _reduction(
-        "sum", (torch.float32, torch.float64)
-    ),  # A half type's sum may overflow where its mean does not.
+    # A half type's sum may overflow where its mean does not.
+    "mean.dim": _reduction("sum", (torch.float32, torch.float64)),
     "amax": _reduction("max"),
     "amin": _reduction("min"),
 }

@@ -30,7 +30,7 @@ class Plan:
     limits: Sequence[tuple[int, float, float]] = ()
     hazards: Sequence[Hazard] = ()
     never_ours: bool = False
-    """PyTorch gets every call of this operation with these options."""
+    """PyTorch gets every call of this operation with these options, since none of its winners has a lead."""
 
 
 def make_plan(router: Router, call: Call, *, load: bool = True) -> Plan:

@@ -1,6 +1,5 @@
 """From `torch.matmul`'s arguments, of any rank and strides, to one batched product."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from torch import Tensor
 from autotune_kernels.dtypes import FP8, vector_width
 from autotune_kernels.gemm.problem import DTYPES, GemmProblem, Placement, Strides, bucket_stem
 from autotune_kernels.tensors import DTYPE_NAMES, NoKernelError, is_aligned
+from autotune_kernels.walk import merged
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,5 @@ def pose(a: Tensor, b: Tensor, precision: str | None = None, *, fp8: bool = Fals
 
 def merged_stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
     """The stride that walks these dimensions as if they were one, if there is one."""
-    dimensions = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
-    for (_, outer), (size, inner) in itertools.pairwise(dimensions):
-        if outer != size * inner:
-            return None
-    return dimensions[-1][1] if dimensions else 0
+    shape, [steps] = merged(sizes, [strides], range(len(sizes)))
+    return None if len(shape) > 1 else 0 if shape == (1,) else steps[0]

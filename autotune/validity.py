@@ -1,6 +1,6 @@
 """Whether a stored row can be used: it may be from another version, or from a stranger."""
 
-import triton
+from triton import __version__ as triton_version
 
 from autotune_kernels.fingerprint import USERS
 from autotune_kernels.gpu import Gpu
@@ -8,7 +8,7 @@ from autotune_kernels.interfaces import AnySubject
 from autotune_kernels.ops import OPS
 from tuning_db import Trial, Winner
 
-TRITON = ".".join(triton.__version__.split(".")[:2])
+TRITON = ".".join(triton_version.split(".")[:2])
 
 
 def concerns(record: Trial | Winner, op: AnySubject) -> bool:
@@ -16,13 +16,18 @@ def concerns(record: Trial | Winner, op: AnySubject) -> bool:
     return not record.fingerprint.startswith(USERS) if op.built_in else record.fingerprint in op.fingerprints.values()
 
 
-def staleness(record: Trial | Winner, op: AnySubject) -> str | None:
+def staleness(record: Trial | Winner, op: AnySubject, triton: str = TRITON) -> str | None:
     """Why this says nothing of the kernel that would run now. None if it does."""
-    if record.triton != TRITON:
-        return f"it was tuned with Triton {record.triton}, and this is Triton {TRITON}"
+    if record.triton != triton:
+        return f"it was tuned with Triton {record.triton}, and this is Triton {triton}"
     if op.fingerprints.get(record.family) != record.fingerprint:
         return f"the {record.family} kernel has changed since it was tuned"
     return None
+
+
+def is_our_code(winner: Winner) -> bool:
+    """Whether it is of a built-in kernel as that is now, under whichever Triton."""
+    return winner.op in OPS and not staleness(winner, OPS[winner.op], winner.triton)
 
 
 def is_stale(winner: Winner) -> bool | None:
@@ -31,13 +36,13 @@ def is_stale(winner: Winner) -> bool | None:
     return staleness(winner, op) is not None if op and concerns(winner, op) else None
 
 
-def defect(winner: Winner, op: AnySubject, gpu: Gpu) -> str | None:
+def defect(winner: Winner, op: AnySubject, gpu: Gpu, triton: str = TRITON) -> str | None:
     """Why a winner must not reach the compiler. None if it may."""
-    if reason := staleness(winner, op):
+    if reason := staleness(winner, op, triton):
         return reason
     try:
         config, problem = op.config(winner.family, winner.config), op.problem(winner.problem)
         bounds = [int(low) <= int(high) for low, high in (winner.serves[name] for name in problem.ladder)]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         return "its row is malformed"
     return None if all(bounds) and op.fits(problem, config, gpu) else "its config is outside the kernel's space"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from autotune.reporting.rows import read_winners
+from autotune.layers import read_winners
 from autotune.tuning.timing import Runner
 from autotune.validity import defect
 from autotune_kernels.devices import describe_card
@@ -26,7 +26,7 @@ def current_winners(database: Path) -> dict[str, Winner]:
     gpu = describe_card(0)
     return {
         each.bucket: each
-        for each in read_winners(database)
+        for each in read_winners([database])
         if each.gpu.name == gpu.name and not defect(each, GEMM, gpu)
     }
 

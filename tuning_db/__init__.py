@@ -1,12 +1,16 @@
-"""What is known: GPUs, trials and winners, in one SQLite file. Internal to `autotune`; the schema is public."""
+"""What is known: GPUs, trials and winners, in one SQLite file. Internal to `autotune`; the file formats are public."""
 
 from tuning_db.connection import DatabaseError, MissingDatabaseError
-from tuning_db.records import MIN_GAIN, Finalist, GpuRecord, Status, Trial, Winner
+from tuning_db.exports import Export, open_any
+from tuning_db.merging import absorb
+from tuning_db.records import MIN_GAIN, Ceilings, Finalist, GpuRecord, Status, Trial, Winner
 from tuning_db.store import Store
 
 __all__ = [
     "MIN_GAIN",
+    "Ceilings",
     "DatabaseError",
+    "Export",
     "Finalist",
     "GpuRecord",
     "MissingDatabaseError",
@@ -14,4 +18,6 @@ __all__ = [
     "Store",
     "Trial",
     "Winner",
+    "absorb",
+    "open_any",
 ]

@@ -1,7 +1,8 @@
 """The rows of the database."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, NamedTuple, TypedDict
 
@@ -22,12 +23,20 @@ class GpuRecord(NamedTuple):
     clock_mhz: int
 
 
+Ceilings = dict[GpuRecord, dict[str, float]]
+"""What each card was measured to reach: bytes a second under 'copy', and FLOP a second under a dtype or precision."""
+
+
 class Status(StrEnum):
     OK = "ok"
     COMPILE_ERROR = "compile_error"
     WRONG = "wrong"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
+
+
+def _now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S.%f}"  # Sorts with SQLite's CURRENT_TIMESTAMP.
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Measurement:
     fingerprint: str
     triton: str
     sweep_id: int | None
+    measured_at: str = field(default_factory=_now, kw_only=True, compare=False)
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,13 @@ class Winner(Measurement):
     serves: dict[str, list[int]]
     """For each size that varies within the bucket, the range in which the config was seen to beat PyTorch."""
     finalists: list[Finalist]
+    calls: int = 1
+    """In the workload of the last sweep that named the bucket."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """A database has one winner for each."""
+        return *self.gpu[:3], self.op, self.bucket, self.triton, self.fingerprint
 
     @property
     def gain(self) -> float | None:

@@ -72,6 +72,16 @@ MIGRATIONS = [
         UNIQUE (gpu_id, op, bucket, triton, fingerprint)
     ) STRICT;
     """,
+    """
+    ALTER TABLE winners ADD COLUMN calls INTEGER NOT NULL DEFAULT 1;
+
+    CREATE TABLE ceilings (
+        gpu_id     INTEGER NOT NULL REFERENCES gpus (id),
+        kind       TEXT NOT NULL,
+        per_second REAL NOT NULL CHECK (per_second > 0),
+        PRIMARY KEY (gpu_id, kind)
+    ) STRICT;
+    """,
 ]
 
 

@@ -1,43 +1,54 @@
 """The queries."""
 
 import contextlib
-import dataclasses
-import json
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import GenericAlias
-from typing import Any, Self, TypeVar, get_origin, get_type_hints
+from typing import Any, Self
 
 from sqlite_utils import Database
 
-from tuning_db.connection import DatabaseError, explained, open_for_reading, open_for_writing, transaction
-from tuning_db.records import GpuRecord, Measurement, Status, Trial, Winner
-
-M = TypeVar("M", bound=Measurement)
-
-_JSON_COLUMNS = {"problem", "config", "serves", "finalists"}
-_DECODERS: dict[str, Callable[[Any], Any]] = {"status": Status, "noisy": bool} | dict.fromkeys(
-    _JSON_COLUMNS, json.loads
+from tuning_db import codec
+from tuning_db.codec import COLUMNS, M
+from tuning_db.connection import (
+    DatabaseError,
+    explained,
+    open_for_reading,
+    open_for_writing,
+    open_in_memory,
+    transaction,
 )
-_FIELD_TYPES: dict[type, dict[str, Any]] = {
-    kind: {
-        name: get_origin(hint) if isinstance(hint, GenericAlias) else hint
-        for name, hint in get_type_hints(kind).items()
-    }
-    for kind in (GpuRecord, Trial, Winner)
-}
+from tuning_db.records import Ceilings, GpuRecord, Measurement, Trial, Winner
+
+_TABLES = {Trial: "trials", Winner: "winners"}
+_GPU = ", ".join(GpuRecord._fields)
 _ON_GPU = "name = ? AND capability = ? AND sms = ?"
 _IN_BUCKET = f"{_ON_GPU} AND op = ? AND bucket = ?"
+_IS_WINNER = (
+    f"gpu_id = (SELECT id FROM gpus WHERE {_ON_GPU}) AND op = ? AND bucket = ? AND triton = ? AND fingerprint = ?"
+)
+_NEWEST_FIRST = "ORDER BY measured_at DESC, time_us, fingerprint"
+"""Not by id, which depends on the order of merges."""
 
 
 class Store:
     """One database file. Each write is one transaction, and each failure a `DatabaseError`."""
 
-    def __init__(self, path: Path, *, writable: bool = False, timeout: float = 60) -> None:
+    def __init__(self, path: Path, *, writable: bool = False, verify: bool = False, timeout: float = 60) -> None:
+        """`verify` reads the whole file first, and refuses a damaged one. A writer always does."""
         self.path = path
         with explained(path):
-            self._db: Database = (open_for_writing if writable else open_for_reading)(path, timeout)
+            self._db: Database = (
+                open_for_writing(path, timeout) if writable else open_for_reading(path, timeout, verify=verify)
+            )
+
+    @classmethod
+    def in_memory(cls, path: Path) -> Self:
+        """An empty one. The path is only for messages."""
+        store = cls.__new__(cls)
+        store.path, store._db = path, open_in_memory()
+        return store
 
     def __enter__(self) -> Self:
         return self
@@ -47,62 +58,100 @@ class Store:
 
     def winners(self) -> list[Winner]:
         """All of them, stale ones too, the newest first."""
-        return self._select(Winner, "winners", "true")
+        return [*self._select(Winner, f"true {_NEWEST_FIRST}")]
 
     def winners_of(self, gpu: GpuRecord, op: str, bucket: str) -> list[Winner]:
         """One for each Triton version and fingerprint that the bucket was tuned with, the newest first."""
-        return self._select(Winner, "winners", _IN_BUCKET, [*gpu[:3], op, bucket])
+        return [*self._select(Winner, f"{_IN_BUCKET} {_NEWEST_FIRST}", [*gpu[:3], op, bucket])]
 
     def winners_on(self, gpu: GpuRecord, op: str) -> list[Winner]:
-        return self._select(Winner, "winners", f"{_ON_GPU} AND op = ?", [*gpu[:3], op])
+        return [*self._select(Winner, f"{_ON_GPU} AND op = ? {_NEWEST_FIRST}", [*gpu[:3], op])]
 
-    def winners_like(self, op: str, stem: str) -> list[Winner]:
-        """On any GPU, those whose bucket's name starts with `stem`."""
-        where = "gpu_id IN (SELECT id FROM gpus) AND op = ? AND bucket BETWEEN ? AND ?"  # So that the index serves.
-        return self._select(Winner, "winners", where, [op, stem, f"{stem}\x7f"])
+    def winners_like(self, op: str, stem: str, limit: int) -> list[Winner]:
+        """On any GPU, some of those whose bucket's name starts with `stem`."""
+        # Put so that the index serves.
+        where = "gpu_id IN (SELECT id FROM gpus) AND op = ? AND bucket BETWEEN ? AND ? LIMIT ?"
+        return [*self._select(Winner, where, [op, stem, f"{stem}\x7f", limit])]
+
+    def trials(self, gpu: GpuRecord | None = None) -> Iterator[Trial]:
+        """In the order they were run, or merged. They are read as they are taken."""
+        return self._select(Trial, f"{_ON_GPU if gpu else 'true'} ORDER BY trials.id", gpu[:3] if gpu else ())
 
     def trials_of(self, gpu: GpuRecord, op: str, bucket: str) -> list[Trial]:
         """In the order they were run."""
-        return self._select(Trial, "trials", _IN_BUCKET, [*gpu[:3], op, bucket])[::-1]
+        return [*self._select(Trial, f"{_IN_BUCKET} ORDER BY trials.id", [*gpu[:3], op, bucket])]
 
     def timed_trials(self, op: str, limit: int) -> list[Trial]:
         """The newest trials that have a time, from every GPU."""
-        return self._select(Trial, "trials", "op = ? AND status = 'ok'", [op], limit)
+        return [*self._select(Trial, "op = ? AND status = 'ok' ORDER BY trials.id DESC LIMIT ?", [op, limit])]
 
     def failed_trials(self, gpu: GpuRecord, op: str) -> list[Trial]:
-        return self._select(Trial, "trials", f"{_ON_GPU} AND op = ? AND status != 'ok'", [*gpu[:3], op])
+        return [*self._select(Trial, f"{_ON_GPU} AND op = ? AND status != 'ok'", [*gpu[:3], op])]
+
+    def ceilings(self) -> Ceilings:
+        found = defaultdict[GpuRecord, dict[str, Any]](dict)
+        with self._reading("ceilings"):
+            query = f"SELECT {_GPU}, kind, per_second FROM ceilings JOIN gpus ON gpus.id = gpu_id"
+            for *gpu, kind, rate in self._db.execute(query):
+                found[codec.gpu_record(*gpu)][kind] = rate
+            return {gpu: codec.rates(own) for gpu, own in found.items()}
+
+    def count(self, table: str) -> int:
+        with self._reading(table):
+            return int(self._db.table(table).count)
+
+    def serialised(self) -> bytes:
+        """What its file would hold."""
+        return bytes(self._db.conn.serialize())
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """Makes one transaction of all the writes within."""
+        within = self._db.conn.in_transaction
+        with explained(self.path), contextlib.nullcontext() if within else transaction(self._db):
+            yield self._db.conn
 
     @contextlib.contextmanager
     def provisional(self, trial: Trial) -> Iterator[None]:
         """Store a trial for the length of a block, and for good if the process ends within it."""
-        with self._writing():
-            row = self._insert("trials", trial)
+        with self.writing():
+            row = self._insert(trial)
         try:
             yield
         finally:
-            with self._writing():
-                self._db.execute("DELETE FROM trials WHERE id = ?", [row])
+            with self.writing() as sql:
+                sql.execute("DELETE FROM trials WHERE id = ?", [row])
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
-        with self._writing():
+        with self.writing():
             for trial in trials:
-                self._insert("trials", trial)
+                self._insert(trial)
 
     def crown(self, winner: Winner, deposed: Iterable[Winner] = ()) -> None:
         """Store a winner in place of those it has beaten. Rows of other versions stay."""
-        with self._writing():
+        with self.writing() as sql:
             for each in (*deposed, winner):
-                self._db.execute(
-                    "DELETE FROM winners WHERE gpu_id = ? AND op = ? AND bucket = ? AND triton = ? AND fingerprint = ?",
-                    [self._gpu_id(each.gpu), each.op, each.bucket, each.triton, each.fingerprint],
-                )
-            self._insert("winners", winner)
+                sql.execute(f"DELETE FROM winners WHERE {_IS_WINNER}", each.key)
+            self._insert(winner)
+
+    def recount(self, winner: Winner, calls: int) -> None:
+        with self.writing() as sql:
+            sql.execute(f"UPDATE winners SET calls = ? WHERE {_IS_WINNER}", [calls, *winner.key])
+
+    def raise_ceilings(self, gpu: GpuRecord, rates: Mapping[str, float]) -> None:
+        """The highest that was ever measured stands."""
+        with self.writing() as sql:
+            sql.executemany(
+                "INSERT INTO ceilings VALUES (?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET per_second = excluded.per_second WHERE excluded.per_second > per_second",
+                [(self.gpu_id(gpu), *each) for each in rates.items()],
+            )
 
     def begin_sweep(self, gpu: GpuRecord, request: str, sampler: str) -> int:
         """The id of the unfinished sweep with this request, or of a new one."""
-        with self._writing():
-            row = {"gpu_id": self._gpu_id(gpu), "request": request, "sampler": sampler}
-            unfinished = self._db.execute(
+        with self.writing() as sql:
+            row = {"gpu_id": self.gpu_id(gpu), "request": request, "sampler": sampler}
+            unfinished = sql.execute(
                 "SELECT max(id) FROM sweeps "
                 "WHERE gpu_id = :gpu_id AND request = :request AND sampler = :sampler AND finished_at IS NULL",
                 row,
@@ -110,48 +159,30 @@ class Store:
             return int(unfinished or self._db.table("sweeps").insert(row).last_pk or 0)
 
     def finish_sweep(self, sweep_id: int) -> None:
-        with self._writing():
-            self._db.execute("UPDATE sweeps SET finished_at = CURRENT_TIMESTAMP WHERE id = ?", [sweep_id])
+        with self.writing() as sql:
+            sql.execute("UPDATE sweeps SET finished_at = CURRENT_TIMESTAMP WHERE id = ?", [sweep_id])
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with explained(self.path), transaction(self._db):
-            yield
-
-    def _gpu_id(self, gpu: GpuRecord) -> int:
+    def gpu_id(self, gpu: GpuRecord) -> int:
+        """Adds the GPU if it is new, so call it while `writing`."""
         known = self._db.execute(f"SELECT id FROM gpus WHERE {_ON_GPU}", gpu[:3]).fetchone()
         return int(known[0] if known else self._db.table("gpus").insert(gpu._asdict()).last_pk or 0)
 
-    def _insert(self, table: str, record: Measurement) -> int | None:
-        row = {name: json.dumps(value) if name in _JSON_COLUMNS else value for name, value in vars(record).items()}
-        row["gpu_id"] = self._gpu_id(record.gpu)
-        del row["gpu"]
-        return self._db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", row).lastrowid
+    def _insert(self, record: Measurement) -> int | None:
+        row = {"gpu_id": self.gpu_id(record.gpu), **codec.encoded(record)}
+        statement = f"INSERT INTO {_TABLES[type(record)]} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
+        return self._db.conn.execute(statement, row).lastrowid
 
-    def _select(self, kind: type[M], table: str, where: str, values: Sequence[Any] = (), limit: int = -1) -> list[M]:
-        names = [field.name for field in dataclasses.fields(kind)][1:]
-        query = (
-            f"SELECT {', '.join([*GpuRecord._fields, *names])} FROM {table} JOIN gpus ON gpus.id = gpu_id "
-            f"WHERE {where} ORDER BY {table}.id DESC LIMIT {limit}"
-        )
+    def _select(self, kind: type[M], where: str, values: Sequence[Any] = ()) -> Iterator[M]:
+        table, names, split = _TABLES[kind], COLUMNS[kind], len(GpuRecord._fields)
+        query = f"SELECT {_GPU}, {', '.join(names)} FROM {table} JOIN gpus ON gpus.id = gpu_id WHERE {where}"
+        with self._reading(table):
+            for row in self._db.execute(query, values):
+                yield codec.decoded(kind, codec.gpu_record(*row[:split]), dict(zip(names, row[split:], strict=True)))
+
+    @contextlib.contextmanager
+    def _reading(self, table: str) -> Iterator[None]:
         with explained(self.path):
-            rows = self._db.execute(query, values).fetchall()
-        split = len(GpuRecord._fields)
-        try:
-            return [_checked(kind(GpuRecord(*row[:split]), *map(_decoded, names, row[split:]))) for row in rows]
-        except (TypeError, ValueError) as error:
-            raise DatabaseError(f"the database {self.path} has a damaged row in {table}: {error}") from error
-
-
-def _decoded(column: str, value: Any) -> Any:
-    return _DECODERS[column](value) if column in _DECODERS else value
-
-
-def _checked(record: M) -> M:
-    """SQLite enforces types and constraints when it writes. A file that was damaged since can hold anything."""
-    for owner in (record.gpu, record):
-        for name, kind in _FIELD_TYPES[type(owner)].items():
-            value = getattr(owner, name)
-            if not isinstance(value, kind) or (name.endswith("_us") and value is not None and not 0 < value < math.inf):
-                raise ValueError(f"{name} is {value!r:.40}")
-    return record
+            try:
+                yield
+            except codec.MALFORMED as error:
+                raise DatabaseError(f"the database {self.path} has a damaged row in {table}: {error}") from error

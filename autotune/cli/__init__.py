@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from autotune.cli import inspect, record, sweep, workload
+from autotune.cli import inspect, record, report, sweep, workload
 from autotune.cli.console import note
 from autotune.errors import UsageError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (sweep.sweep, workload.workload, inspect.show, inspect.explain, inspect.report):
+for command in (sweep.sweep, workload.workload, inspect.show, inspect.explain, report.report):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(record.record)
 

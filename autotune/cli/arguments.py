@@ -6,7 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 Database = Annotated[
-    Path | None, Option("--db", metavar="FILE", help="The database. Default: AUTOTUNE_DB, or your data folder.")
+    list[Path] | None,
+    Option(
+        "--db",
+        metavar="FILE",
+        help="The database. Repeat it for layers: the first takes precedence, and any writes. Default: AUTOTUNE_DB, "
+        "or your data folder.",
+    ),
 ]
 Dtype = Annotated[
     str | None,

@@ -1,9 +1,8 @@
-"""The commands that only read a database."""
+"""`autotune show` and `autotune explain`."""
 
 import itertools
 import json
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -20,9 +19,11 @@ def show(
 
     Example: autotune show --json
     """
+    from autotune.layers import read_winners
     from autotune.reporting import rows
+    from autotune.settings import databases
 
-    winners = rows.read_winners(db)
+    winners = read_winners(databases(db))
     if as_json:
         print(json.dumps([rows.record(winner) for winner in winners], indent=2))
     else:
@@ -43,6 +44,7 @@ def explain(
 
     Example: autotune explain 16x4096x4096 --layout NT
     """
+    from autotune.layers import read_winners
     from autotune.reporting import rows
     from autotune.routing.catalog import Catalog
     from autotune.routing.policy import choose, gemm_rival
@@ -53,7 +55,7 @@ def explain(
     from autotune_kernels.gpu import Gpu
 
     settings = Settings.resolve({"db": db})
-    stored = {Gpu(*each.gpu): None for each in rows.read_winners(db, missing_ok=db is None)}
+    stored = {Gpu(*each.gpu): None for each in read_winners(settings.db, missing_ok=db is None)}
     named = [each for each in stored if gpu and each.matches(gpu)]
     cards = named or [target.gpu for target in find_targets(gpu, must_run=False)]
     [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note)
@@ -72,23 +74,3 @@ def explain(
             "reason": answer.reason,
         }
         print("\n".join(f"{name:8}{console.printable(text)}" for name, text in lines.items() if text))
-
-
-def report(
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Gets a folder for each GPU.")] = Path(
-        "reports"
-    ),
-    db: Database = None,
-) -> None:
-    """Plot the gain over PyTorch by bucket.
-
-    Example: autotune report -o reports
-    """
-    from autotune.reporting import rows
-    from autotune.reporting.report import write_reports
-
-    winners = rows.read_winners(db)
-    for page in write_reports(winners, output):
-        print(page)
-    if not winners:
-        note("there are no winners to report yet; `autotune sweep` finds some")

@@ -1,33 +1,12 @@
 """A winner as a table row and as a record. The commands and the report all show these."""
 
-import contextlib
-import re
-from pathlib import Path
 from typing import Any
 
-from autotune.settings import databases
 from autotune.validity import is_stale
 from autotune_kernels.gpu import INTERPRETER
-from tuning_db import MissingDatabaseError, Store, Winner
+from tuning_db import Winner
 
 COLUMNS = ("op", "bucket", "config", ">time us", ">spread", ">torch us", ">gain", "runs")
-
-
-def read_winners(database: Path | None, *, missing_ok: bool = False) -> list[Winner]:
-    """From the database given or else the configured ones, in an order that people can scan."""
-    winners: dict[tuple[Any, ...], Winner] = {}
-    for path in databases(database):
-        with contextlib.suppress(*[MissingDatabaseError] * missing_ok), Store(path) as store:
-            for each in store.winners():
-                winners.setdefault((each.gpu[:3], each.op, each.bucket, each.triton, each.fingerprint), each)
-    return sorted(winners.values(), key=_order)
-
-
-def _order(winner: Winner) -> tuple[Any, ...]:
-    """A layer's buckets together, by token count."""
-    words = winner.bucket.split()
-    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(12), word) for word in words]
-    return winner.gpu[:3], winner.op, sorted(padded, key=lambda word: ("=" in word) + word.startswith(("m=", "rows=")))
 
 
 def heading(gpu: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import astuple
+from pathlib import Path
 
 from autotune.settings import Settings, default_database
 from autotune.validity import concerns, defect, staleness
@@ -12,7 +13,11 @@ from autotune_kernels.interfaces import AnySubject, Problem
 from tuning_db import DatabaseError, GpuRecord, MissingDatabaseError, Store, Trial, Winner
 
 LOCK_TIMEOUT = 2
-"""Seconds to wait for a writer's commit."""
+"""Seconds to wait for a writer's commit. A database that has failed once is waited for only briefly."""
+BRIEFLY = 0.05
+SAMPLE = 256
+"""The most winners that are read to find out whether any has a lead. Of more, one is taken to."""
+CROWD = 2048
 
 
 def _warn(message: str) -> None:
@@ -51,24 +56,35 @@ class Catalog:
         """In any bucket, of the kernel as it is now."""
         trials = []
         for path in self._settings.db:
-            with contextlib.suppress(DatabaseError), Store(path, timeout=LOCK_TIMEOUT) as store:
+            with contextlib.suppress(DatabaseError), self._open(path) as store:
                 trials += store.failed_trials(GpuRecord(*astuple(gpu)), op.name)
         return [each for each in trials if not staleness(each, op)]
 
     def has_lead(self, op: AnySubject, stems: Collection[str]) -> bool:
-        """Whether any winner beats PyTorch in a bucket whose name starts so. `find` has warned of a bad database."""
+        """Whether a winner may beat PyTorch in a bucket whose name starts so."""
+        samples = (self._sample(op, stem, SAMPLE) for stem in stems)
+        return any(len(sample) >= SAMPLE or any(each.beats_torch for each in sample) for sample in samples)
+
+    def is_crowded(self, op: AnySubject) -> bool:
+        """Whether the op has too many winners to read them all without cause."""
+        return len(self._sample(op, "", CROWD)) >= CROWD
+
+    def _sample(self, op: AnySubject, stem: str, limit: int) -> list[Winner]:
+        winners = []
         for path in self._settings.db:
-            with contextlib.suppress(DatabaseError), Store(path, timeout=LOCK_TIMEOUT) as store:
-                if any(winner.beats_torch for stem in stems for winner in store.winners_like(op.name, stem)):
-                    return True
-        return False
+            with contextlib.suppress(DatabaseError), self._open(path) as store:  # `find` warns of it.
+                winners += store.winners_like(op.name, stem, limit)
+        return winners
+
+    def _open(self, path: Path) -> Store:
+        """A connection for each look-up is cheap, and is never shared by threads or across a fork."""
+        return Store(path, timeout=BRIEFLY if path in self._warned else LOCK_TIMEOUT)
 
     def _read(self, query: Callable[[Store], list[Winner]], reasons: list[str], creating: bool) -> Iterator[Winner]:
         """From each database in turn. What is wrong with one is added to the reasons."""
         for index, path in enumerate(self._settings.db):
             try:
-                # A connection for each look-up is cheap, and is never shared by threads or across a fork.
-                with Store(path, timeout=LOCK_TIMEOUT) as store:
+                with self._open(path) as store:
                     winners = query(store)
             except DatabaseError as error:
                 reasons.append(str(error))

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 
 import pytest
 
+from autotune import layers
 from autotune.reporting import rows
 from support import GPU, SMALL, problem, python, store_winners, winner
 from tuning_db import DatabaseError, Status, Store, Trial, schema
@@ -15,7 +16,9 @@ from tuning_db.records import Measurement
 
 def trial(time_us=5.0, status=Status.OK):
     row = winner()
-    return Trial(*(getattr(row, field.name) for field in fields(Measurement)), status, time_us, None)
+    return Trial(
+        *(getattr(row, field.name) for field in fields(Measurement) if not field.kw_only), status, time_us, None
+    )
 
 
 def sql(db, statement):
@@ -39,7 +42,7 @@ def test_rows_come_back_as_they_went_in_and_a_person_can_query_them(tmp_path):
     )
     assert sql(db, query) == [(GPU.name, 32, 2.0)]
     tables = sql(db, "SELECT name, strict FROM pragma_table_list WHERE name NOT LIKE 'sqlite%' ORDER BY name")
-    assert tables == [("gpus", 1), ("sweeps", 1), ("trials", 1), ("winners", 1)]
+    assert tables == [("ceilings", 1), ("gpus", 1), ("sweeps", 1), ("trials", 1), ("winners", 1)]
 
 
 def test_versions_live_side_by_side_and_a_new_winner_replaces_only_its_own(db):
@@ -91,7 +94,7 @@ def test_a_flipped_bit_gives_rows_that_can_be_shown_or_a_database_error(db):
         damaged[offset] ^= 1 << generator.randrange(8)
         db.write_bytes(damaged)
         try:
-            assert all(map(rows.cells, rows.read_winners(db)))
+            assert all(map(rows.cells, layers.read_winners([db])))
         except DatabaseError:
             refused += 1
     assert refused > 100
@@ -174,6 +177,6 @@ def test_looking_up_by_bucket_or_by_its_start_uses_the_index(db):
         statements = []
         store._db.conn.set_trace_callback(statements.append)
         assert len(store.winners_of(winner().gpu, "gemm", problem().bucket)) == 1
-        assert len(store.winners_like("gemm", "m=49..64 n=64 k=64 ")) == 2
+        assert len(store.winners_like("gemm", "m=49..64 n=64 k=64 ", 9)) == 2
     for statement in statements:
         assert not [step for *_, step in sql(db, f"EXPLAIN QUERY PLAN {statement}") if step.startswith("SCAN winners")]

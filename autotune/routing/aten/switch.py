@@ -68,7 +68,7 @@ def _uninstall(router: Router) -> None:
 
 def _operators(router: Router) -> tuple[set[str], set[str]]:
     """The products and the other operators that could be ours under these settings."""
-    settings = router.settings
+    settings, catalog = router.settings, router.catalog
     idle = settings.use == "torch" or counting.is_recording()  # The recorder must see the calls.
     strict = settings.invariant or settings.precision == "precise"
     if (idle and not strict) or not (devices.INTERPRETING or torch.cuda.device_count()):
@@ -78,10 +78,11 @@ def _operators(router: Router) -> tuple[set[str], set[str]]:
     gpus = [INTERPRETER] if devices.INTERPRETING else set(devices.attached())
 
     def leaders(op: Any) -> list[Any]:
-        return [each for gpu in gpus for each in router.catalog.winners(op, gpu) if each.beats_torch]
+        return [each for gpu in gpus for each in catalog.winners(op, gpu) if each.beats_torch]
 
-    gemms = {operator for each in leaders(GEMM) for operator in products.operators_for(GEMM.problem(each.problem))}
-    led = {name for name, op in OPS.items() if op is not GEMM and leaders(op)}
-    if settings.precision or settings.on_miss != "fallback":
+    led = {name for name, op in OPS.items() if op is not GEMM and (catalog.is_crowded(op) or leaders(op))}
+    if settings.precision or settings.on_miss != "fallback" or catalog.is_crowded(GEMM):
         gemms = set(PRODUCTS)
+    else:
+        gemms = {operator for each in leaders(GEMM) for operator in products.operators_for(GEMM.problem(each.problem))}
     return gemms, {each for each in STREAMING if ops_behind(each) & led}

@@ -1,0 +1,52 @@
+"""Several databases as one, for the commands. The first takes precedence."""
+
+import contextlib
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.validity import is_our_code
+from tuning_db import Ceilings, MissingDatabaseError, Store, Winner, open_any
+
+
+@contextlib.contextmanager
+def opened(paths: Sequence[Path], *, missing_ok: bool = False) -> Iterator[list[Store]]:
+    """To read. The first takes the writes, so it need not exist yet if there are others."""
+    with contextlib.ExitStack() as stack:
+        stores = []
+        for index, path in enumerate(paths):
+            try:
+                stores.append(stack.enter_context(open_any(path)))
+            except MissingDatabaseError:
+                if index or not (missing_ok or len(paths) > 1):
+                    raise
+        yield stores
+
+
+def read_winners(paths: Sequence[Path], *, missing_ok: bool = False) -> list[Winner]:
+    with opened(paths, missing_ok=missing_ok) as stores:
+        return winners_in(stores)
+
+
+def winners_in(stores: Iterable[Store]) -> list[Winner]:
+    """Stale ones too, but none that another hides from dispatch. In an order that people can scan."""
+    winners: dict[Hashable, Winner] = {}
+    for store in stores:
+        for each in store.winners():
+            winners.setdefault((*each.key[:-1], is_our_code(each) or each.fingerprint), each)
+    return sorted(winners.values(), key=reading_order)
+
+
+def ceilings_in(stores: Iterable[Store]) -> Ceilings:
+    found: dict[Hashable, Any] = {}
+    for store in stores:
+        for gpu, rates in store.ceilings().items():
+            found.setdefault(gpu[:3], (gpu, rates))
+    return dict(found.values())
+
+
+def reading_order(winner: Winner) -> tuple[Any, ...]:
+    """A layer's buckets together, by token count."""
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(12), winner.bucket).split()
+    return winner.gpu[:3], winner.op, sorted(padded, key=lambda word: ("=" in word) + word.startswith(("m=", "rows=")))

@@ -1,0 +1,128 @@
+"""The winners without the trials: as a small database, or as JSON Lines.
+
+Both are made from the same sorted lines, so they have one digest, and equal winners give equal files.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tuning_db import codec
+from tuning_db.connection import MAX_VALUE_BYTES, DatabaseError, explained
+from tuning_db.merging import absorb
+from tuning_db.records import Ceilings, GpuRecord, Winner
+from tuning_db.store import Store
+
+FORMAT, VERSION = "autotune-winners", 1
+MAX_BYTES = 2**29
+
+_IDENTITY, _CARD = ("gpu", "capability", "sms"), GpuRecord._fields[3:]
+_FIRST = ("op", "bucket", "triton", "family", "fingerprint", "config", "time_us", "torch_us")
+_FIELDS = [name for name in dict.fromkeys([*_FIRST, *codec.COLUMNS[Winner]]) if name != "sweep_id"]
+"""What a reviewer looks for comes first."""
+
+
+class Export:
+    def __init__(self, winners: Iterable[Winner], ceilings: Ceilings) -> None:
+        self._winners = sorted(winners, key=lambda winner: winner.key)
+        cards = {gpu[:3]: gpu for gpu in sorted({each.gpu for each in self._winners})}
+        rates = {gpu[:3]: own for gpu, own in ceilings.items()}
+        self._ceilings = {gpu: codec.rates(rates.get(identity, {})) for identity, gpu in cards.items()}
+        self._lines = sorted(
+            [
+                _line(gpu, card=dict(zip(_CARD, gpu[3:], strict=True)), ceilings=own)
+                for gpu, own in self._ceilings.items()
+            ]
+            + [_line(each.gpu, **{name: getattr(each, name) for name in _FIELDS}) for each in self._winners]
+        )
+
+    @property
+    def digest(self) -> str:
+        return _digest(self._lines)
+
+    def json_lines(self) -> bytes:
+        header = json.dumps({"format": FORMAT, "version": VERSION, "digest": self.digest})
+        return "\n".join([header, *self._lines, ""]).encode()
+
+    def database(self, path: Path) -> bytes:
+        with Store.in_memory(path) as store:
+            absorb(store, self._winners, (), self._ceilings)
+            return store.serialised()
+
+
+def open_any(path: Path) -> Store:
+    """A database or either kind of export, told by its content, to read. All of it is checked first."""
+    with explained(path):
+        if not (path.is_file() and _starts_as_json(path)):
+            return Store(path, verify=True)
+        if path.stat().st_size > MAX_BYTES:
+            raise DatabaseError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for JSON Lines")
+        winners, ceilings = _parsed(path)
+    store = Store.in_memory(path)
+    absorb(store, winners, (), ceilings)
+    return store
+
+
+def _line(gpu: GpuRecord, **rest: Any) -> str:
+    return json.dumps(dict(zip(_IDENTITY, gpu, strict=False)) | rest)
+
+
+def _digest(lines: Sequence[str]) -> str:
+    return "sha256:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _starts_as_json(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(256).lstrip().startswith("{")
+
+
+def _parsed(path: Path) -> tuple[list[Winner], Ceilings]:
+    (_, header), *rows = _objects(path)
+    if header.get("format") != FORMAT:
+        raise DatabaseError(f"{path} is JSON, but not from `autotune export`")
+    if header.get("version") != VERSION:
+        raise DatabaseError(
+            f"{path} is an export of version {header.get('version')!r:.20}, and this autotune reads {VERSION}; "
+            "upgrade triton-autotune"
+        )
+    cards: dict[tuple[Any, ...], GpuRecord] = {}
+    winners, ceilings = list[Winner](), Ceilings()
+    for number, row in sorted(rows, key=lambda each: "card" not in each[1]):
+        try:
+            identity = tuple(row[name] for name in _IDENTITY)
+            if "card" in row:
+                cards[identity] = gpu = codec.gpu_record(*identity, *(row["card"][name] for name in _CARD))
+                ceilings[gpu] = codec.rates(dict(row["ceilings"]))
+            elif identity not in cards:
+                raise ValueError("no line describes its GPU")
+            else:
+                winners.append(_winner(cards[identity], row))
+        except (KeyError, OverflowError, *codec.MALFORMED) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise DatabaseError(f"{path}, line {number}: {cause}") from None
+    if "digest" in header and header["digest"] != Export(winners, ceilings).digest:
+        raise DatabaseError(
+            f"{path} does not match its digest, so it was cut short or changed. If it was edited on purpose, remove "
+            "the digest from its first line"
+        )
+    return winners, ceilings
+
+
+def _winner(gpu: GpuRecord, row: dict[str, Any]) -> Winner:
+    values = {name: row[name] for name in _FIELDS}
+    json.dumps(values, allow_nan=False)  # Raises for what SQLite would not take as JSON.
+    # Other tools write 12.0 as 12.
+    floats = {name: float(value) for name, value in values.items() if type(value) is int and name != "calls"}
+    return codec.checked(Winner, values | floats | {"gpu": gpu, "sweep_id": None})
+
+
+def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_VALUE_BYTES), ""), 1):
+            try:
+                if line.strip():
+                    yield number, {**json.loads(line)}
+            except codec.MALFORMED:
+                raise DatabaseError(f"{path}, line {number}: not a JSON object: {line.strip():.40}") from None

@@ -5,26 +5,41 @@ from typing import Annotated
 
 from typer import Option
 
-from autotune.cli.arguments import Database
+from autotune.cli.arguments import Database, Files, GpuName
 from autotune.cli.console import note
+
+Folder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Gets a folder for each GPU.")]
+Against = Annotated[Path | None, Option("--against", metavar="FILE", help="A database or export to put side by side.")]
 
 
 def report(
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Gets a folder for each GPU.")] = Path(
-        "reports"
-    ),
+    files: Files = None,
+    output: Folder = Path("reports"),
+    gpu: GpuName = None,
+    against: Against = None,
     db: Database = None,
 ) -> None:
-    """Plot the gain over PyTorch by bucket.
+    """Write a page on the time saved, and where and why.
 
-    Example: autotune report -o reports
+    Each GPU gets an index.html, a README.md with PNG plots, and winners.csv. The time saved is weighted by the calls in
+    the workload FILEs, or else by those that the sweeps stored. Needs no GPU.
+
+    Example: autotune report work.json -o reports
     """
-    from autotune.layers import read_winners
+    from autotune.layers import opened
+    from autotune.reporting.card import cards_in
     from autotune.reporting.report import write_reports
+    from autotune.reporting.sections.comparison import Rivals
     from autotune.settings import databases
 
-    winners = read_winners(databases(db))
-    for page in write_reports(winners, output):
-        print(page)
-    if not winners:
+    with opened(databases(db)) as stores:
+        cards = cards_in(stores)
+    rivals = Rivals(cards)
+    if against:
+        with opened([against]) as stores:
+            rivals = Rivals(cards_in(stores, trials=False), against.name)
+    if not cards:
         note("there are no winners to report yet; `autotune sweep` finds some")
+        return
+    for page in write_reports(cards, output, rivals, gpu, files or [], note):
+        print(page)

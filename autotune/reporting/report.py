@@ -1,106 +1,102 @@
-"""`autotune report`: a folder for each GPU, with a page, a README, the plot and a CSV."""
+"""`autotune report`: a folder for each GPU, with a page, a README, their plots and a CSV."""
 
-import base64
-import csv
-import html
 import itertools
-import json
-import re
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autotune.errors import UsageError
-from autotune.reporting import plots, rows
+from autotune.reporting import formats
+from autotune.reporting.card import Card
+from autotune.reporting.document import Section
+from autotune.reporting.sections import (
+    answer,
+    bandwidth,
+    comparison,
+    convergence,
+    failures,
+    families,
+    gain,
+    knobs,
+    roofline,
+    winners,
+)
+from autotune.reporting.sections.comparison import Rivals
+from autotune.workloads.request import gather
+from autotune.workloads.tally import Note
+from autotune.workloads.task import Task
 from autotune_kernels.gpu import slug
-from tuning_db import Winner
 
-_STYLE = (
-    "body{font:15px system-ui;margin:2em auto;max-width:72em;padding:0 1em}img{max-width:100%}"
-    "table{border-collapse:collapse;font-size:13px}td,th{padding:2px 10px;text-align:left}"
-    "tr:nth-child(even){background:#f3f3f3}.number{text-align:right;font-variant-numeric:tabular-nums}"
+PLOTS = (
+    "gain",
+    "gain-streaming",
+    "roofline",
+    "bandwidth",
+    "families",
+    "convergence",
+    "knobs",
+    "failures",
+    "comparison",
+)
+"""Every PNG that a report may write, and so the only files that it may remove."""
+
+_NO_TRIALS = Section(
+    "The search",
+    ["Convergence, knobs and failures are left out: this database has no trials, as when it was merged from exports."],
 )
 
 
-def write_reports(winners: Sequence[Winner], root: Path) -> list[Path]:
-    """Takes winners sorted by GPU. Returns each GPU's page."""
-    pages: list[Path] = []
-    for (name, _, _), own in itertools.groupby(winners, key=lambda winner: winner.gpu[:3]):
-        stem = slug(name)[:100] or "gpu"  # A name from a database must not steer the path.
-        candidates = (root / (f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-        folder = next(each for each in candidates if each / "index.html" not in pages)
-        try:
-            _write(list(own), folder)
-        except OSError as error:
-            raise UsageError(f"cannot write the report to {folder}: {error.strerror}") from None
-        pages.append(folder / "index.html")
-    return pages
+def write_reports(
+    cards: Sequence[Card], root: Path, rivals: Rivals, gpu: str | None, files: Sequence[Path], note: Note
+) -> Iterator[Path]:
+    """Yields the page of each card that matches `gpu`. `files` are the workload, if there is one."""
+    named = dict(zip(_folder_names(cards), cards, strict=True))
+    chosen = {name: card for name, card in named.items() if gpu is None or card.gpu.matches(gpu)}
+    if not chosen:
+        raise UsageError(f"no GPU in the database matches --gpu {gpu}; it has {', '.join(named)}")
+    # A file that names no dtype means another one under the interpreter.
+    modes = {card.gpu.interpreted for card in chosen.values()}
+    workloads = {each: gather(files, [], None, None, each, note) if files else None for each in modes}
+    for name, card in chosen.items():
+        yield _write(card, _sections(card, workloads[card.gpu.interpreted], rivals), root / name)
 
 
-def summary(winners: Sequence[Winner]) -> str:
-    current = [winner for winner in winners if rows.route(winner) != "stale"]
-    text = f"{len(current)} tuned buckets"
-    if stale := len(winners) - len(current):
-        text += f", and {stale} stale winners that the next sweep re-times"
-    raced = current or winners
-    if gains := [winner.gain for winner in raced if winner.gain]:
-        ahead = sum(winner.beats_torch for winner in raced if winner.gain)
-        text += (
-            f". Against PyTorch our kernels reach a geomean of x{statistics.geometric_mean(gains):.2f}, from "
-            f"x{min(gains):.2f} to x{max(gains):.2f}. They lead beyond the noise in {ahead} buckets; "
-            "PyTorch runs the rest"
-        )
-    versions = sorted({f"torch {winner.torch} with Triton {winner.triton}" for winner in raced})
-    return f"{text}. Measured under {', '.join(versions)}."
+def _sections(card: Card, workload: Sequence[Task] | None, rivals: Rivals) -> list[Section]:
+    """Those that have something to show."""
+    # The interpreter has no hardware to be held against.
+    hardware = () if card.gpu.interpreted else (gain, roofline, bandwidth)
+    search = [each.section(card) for each in (convergence, knobs, failures)] if card.searches else [_NO_TRIALS]
+    sections = (
+        answer.section(card, workload),
+        *(each.section(card) for each in (*hardware, families)),
+        *search,
+        comparison.section(card, rivals),
+        winners.section(card),
+    )
+    return [each for each in sections if each]
 
 
-def _write(winners: Sequence[Winner], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    title, lead = rows.heading(winners[0].gpu.name), summary(winners)
-    table = [rows.cells(winner) for winner in winners]
-    image = plots.draw(plots.bars(winners))
-    (folder / "gain.png").write_bytes(image)
-    (folder / "index.html").write_text(_page(title, lead, image, table), encoding="utf-8")
-    (folder / "README.md").write_text(_markdown(title, lead, table), encoding="utf-8")
-    records = [rows.record(winner) for winner in winners]
-    with (folder / "winners.csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(records[0])
-        writer.writerows(map(_spreadsheet_cell, record.values()) for record in records)
+def _folder_names(cards: Sequence[Card]) -> list[str]:
+    """A name from a database must not steer the path, and two cards may share one."""
+    names: list[str] = []
+    for card in cards:
+        stem = slug(card.gpu.name)[:100] or "gpu"
+        candidates = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        names.append(next(each for each in candidates if each not in names))
+    return names
 
 
-def _spreadsheet_cell(value: object) -> object:
-    if isinstance(value, dict):
-        return json.dumps(value)
-    if isinstance(value, float):
-        return round(value, 4)
-    # A spreadsheet would run these as formulas.
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-
-def _page(title: str, lead: str, image: bytes, table: Sequence[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        kinds = [' class="number"' if column.startswith(">") else "" for column in rows.COLUMNS]
-        return "<tr>" + "".join(
-            f"<{tag}{kind}>{html.escape(cell)}</{tag}>" for kind, cell in zip(kinds, cells, strict=True)
-        )
-
-    return "\n".join([
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{html.escape(title)}</title>',
-        f"<style>{_STYLE}</style><h1>{html.escape(title)}</h1><p>{html.escape(lead)}</p>",
-        f'<img alt="A bar for each bucket" src="data:image/png;base64,{base64.b64encode(image).decode()}"><table>',
-        line("th", [column.removeprefix(">") for column in rows.COLUMNS]),
-        *(line("td", cells) for cells in table),
-        "</table></html>\n",
-    ])  # fmt: skip
-
-
-def _markdown(title: str, lead: str, table: Sequence[Sequence[str]]) -> str:
-    def text(raw: str) -> str:
-        escaped = html.escape(" ".join(raw.split()), quote=False)
-        return re.sub(r"[\\`*\[\]|#~$!]|(?<!\w)_|_(?!\w)|:(?=//)", r"\\\g<0>", escaped)
-
-    header = [column.removeprefix(">") for column in rows.COLUMNS]
-    rule = ["--:" if column.startswith(">") else "---" for column in rows.COLUMNS]
-    lines = [f"| {' | '.join(map(text, cells))} |" for cells in (header, rule, *table)]
-    return "\n".join([f"# {text(title)}", "", text(lead), "", "![A bar for each bucket](gain.png)", "", *lines, ""])
+def _write(card: Card, sections: Sequence[Section], folder: Path) -> Path:
+    files = {f"{plot.name}.png": plot.png for section in sections for plot in section.plots} | {
+        "index.html": formats.as_html(card.heading, sections).encode(),
+        "README.md": formats.as_markdown(card.heading, sections).encode(),
+        "winners.csv": formats.as_csv(card.winners).encode(),
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in PLOTS:
+            (folder / f"{name}.png").unlink(missing_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"cannot write the report to {folder}: {error.strerror}") from None
+    return folder / "index.html"

@@ -1,0 +1,1 @@
+"""One section of the report to a file: its data, then its words, then its drawing."""

@@ -32,7 +32,7 @@ def section(card: Card, workload: Sequence[Task] | None) -> Section:
         f"Our kernels lose in {len(losses) or 'none'} of {counted(len(raced), 'bucket')}."
     )
     meaning = (
-        "That is the device time of these calls in CUDA graphs, not a model's wall time. Outside a graph, where a "
+        "This is the device time of these calls in CUDA graphs, not a model's wall time. Outside a graph, where a "
         f"kernel must also make up for its launch, the saving is {duration(total.eagerly_us)} "
         f"({total.eagerly_us / total.torch_us:.1%})."
     )
@@ -41,7 +41,7 @@ def section(card: Card, workload: Sequence[Task] | None) -> Section:
         _extremes("Where we save most.", "saved", wins),
         _by_kind(raced, with_stale),
     ]
-    return Section(TITLE, [*stale, meaning, f"{_score(shares, raced)} {coverage}"], tables=tables, lead=lead)
+    return Section(TITLE, [meaning, *stale, f"{_score(shares, raced)} {coverage}"], tables=tables, lead=lead)
 
 
 def _why_no_figure(card: Card, shares: Sequence[Share]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, NullLocator
 
 from autotune.reporting import drawing
 from autotune.reporting.card import Card
@@ -68,7 +68,7 @@ def draw(card: Card, data: Mapping[str, Sequence[Point]]) -> Figure:
         axes.set(xscale="log", xlim=(min(sizes) / 4, max(sizes) * 4))
         axes.set(xlabel="traffic a call (bytes)", ylabel="bandwidth (GB/s)")
         axes.set_title(access, fontsize=10)
-        axes.xaxis.set_major_formatter(EngFormatter())
+        axes.xaxis.set(major_formatter=EngFormatter(), minor_locator=NullLocator())
     grid[0].set_ylim(bottom=0)
     drawing.legend_below(grid[0])
     return figure

@@ -116,7 +116,7 @@ def draw(card: Card, data: Grid, title: str, across: str, down: str) -> Figure:
         axes.axhline(len(names) - 2, color="0.3", linewidth=0.8)
     axes.set_xticks(np.arange(len(data.sizes)) + 0.5, map(abridged, data.sizes), fontsize=9)
     axes.set_yticks(np.arange(len(names)) + 0.5, names, fontsize=9)
-    axes.set(xlabel=across, ylabel=down, ylim=(len(names), min(0, len(names) - 3)), frame_on=False, axisbelow=True)
+    axes.set(xlabel=across, ylabel=down, ylim=(len(names), 0), frame_on=False, axisbelow=True)
     axes.yaxis.grid(color="0.85", linestyle=":")
     axes.tick_params(length=0)
     return figure

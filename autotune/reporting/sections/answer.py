@@ -55,7 +55,7 @@ def _why_no_figure(card: Card, shares: Sequence[Share]) -> str:
 def _score(shares: Sequence[Share], raced: Sequence[Share]) -> str:
     ahead = sum(share.wins for share in raced)
     text = (
-        f"We lead beyond the noise in {counted(ahead, 'bucket')}. PyTorch runs the other {len(raced) - ahead}, so a "
+        f"We lead beyond the noise in {counted(ahead, 'bucket')}. PyTorch runs wherever we do not, so a "
         "loss or a tie costs no time."
     )
     if alone := len(shares) - len(raced):

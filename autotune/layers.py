@@ -3,11 +3,14 @@
 import contextlib
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from autotune.validity import is_our_code
-from tuning_db import Ceilings, MissingDatabaseError, Store, Winner, open_any
+from autotune.validity import TRITON, concerns, defect, is_our_code
+from autotune.workloads.task import Task
+from autotune_kernels.gpu import Gpu
+from tuning_db import Ceilings, GpuRecord, MissingDatabaseError, Store, Winner, open_any
 
 
 @contextlib.contextmanager
@@ -24,6 +27,21 @@ def opened(paths: Sequence[Path], *, missing_ok: bool = False) -> Iterator[list[
         yield stores
 
 
+@contextlib.contextmanager
+def below(paths: Sequence[Path]) -> Iterator[list[Store]]:
+    """All but the first, for a command that writes to that."""
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(open_any(path)) for path in paths[1:]]
+
+
+def look_up(stores: Iterable[Store], task: Task, gpu: Gpu, triton: str = TRITON) -> Winner | str | None:
+    """The winner that a call would use, or else why the bucket's is not used, or None if it has none."""
+    bucket = GpuRecord(*astuple(gpu)), task.op.name, task.problem.bucket
+    winners = [each for store in stores for each in store.winners_of(*bucket) if concerns(each, task.op)]
+    found = [defect(each, task.op, gpu, triton) or each for each in winners]
+    return min(found, key=lambda each: isinstance(each, str), default=None)
+
+
 def read_winners(paths: Sequence[Path], *, missing_ok: bool = False) -> list[Winner]:
     with opened(paths, missing_ok=missing_ok) as stores:
         return winners_in(stores)
@@ -36,6 +54,10 @@ def winners_in(stores: Iterable[Store]) -> list[Winner]:
         for each in store.winners():
             winners.setdefault((*each.key[:-1], is_our_code(each) or each.fingerprint), each)
     return sorted(winners.values(), key=reading_order)
+
+
+def gpus_in(stores: Iterable[Store]) -> list[Gpu]:
+    return [*{gpu[:3]: Gpu(*gpu) for store in stores for gpu in store.gpus()}.values()]
 
 
 def ceilings_in(stores: Iterable[Store]) -> Ceilings:

@@ -30,6 +30,11 @@ def is_our_code(winner: Winner) -> bool:
     return winner.op in OPS and not staleness(winner, OPS[winner.op], winner.triton)
 
 
+def flaw(winner: Winner) -> str | None:
+    """Its defect on its own card and Triton, as far as that can be told here."""
+    return defect(winner, OPS[winner.op], Gpu(*winner.gpu), winner.triton) if is_our_code(winner) else None
+
+
 def is_stale(winner: Winner) -> bool | None:
     """None for an op that is not built in, whose kernels we cannot see."""
     op = OPS.get(winner.op)

@@ -29,7 +29,7 @@ from autotune import dispatch
 from common import start
 from scenarios import SCENARIOS, Scenario
 
-TURNS, TURN_SECONDS, WARM_STEPS = 7, 0.15, 3
+TURNS, TURN_SECONDS, WARM_STEPS = 11, 0.15, 3
 AUTOTUNE = sys.executable, "-m", "autotune"
 
 

@@ -22,6 +22,7 @@ import torch
 from autotune import dispatch
 from autotune.settings import databases
 from autotune.tuning import timing
+from autotune.tuning.ceilings import copy_rate
 from autotune.tuning.expectation import Expectation
 from autotune.tuning.options import Options
 from autotune.tuning.sweep import sweep
@@ -92,14 +93,6 @@ def dispatched(task: Task) -> timing.Runner:
     return getattr(dispatch, task.op.name)  # type: ignore[no-any-return]
 
 
-def copy_rate(timer: timing.GraphTimer) -> float:
-    """Bytes read and written in a microsecond. By a kernel too, since a graph's own copy node can be the slower."""
-    source, target = torch.randn(2, 2**28, device="cuda")
-    copies = target.copy_, lambda x: torch.neg(x, out=target)
-    samples = timer.race(copies, [(source,)] * 2, ROUNDS, SAMPLE_US)
-    return float(2 * source.nbytes / min(map(statistics.median, samples)))
-
-
 def measure(task: Task, timer: timing.GraphTimer, peers: bool) -> dict[str, Any]:
     harness = task.op.harness(task.problem, torch.device("cuda", 0))
     sets = timing.input_sets(harness.inputs, describe_card(0).l2_bytes)
@@ -131,9 +124,9 @@ def main() -> None:
     machine, timer = start(), timing.GraphTimer()
     rows = [row for row in workload() if not args.group or row[1] in args.group]
     with Store(databases(args.db)[0], writable=True) as store:
-        sweep([task for *_, task in rows], Target(describe_card(0), 0), store, Options())
+        sweep([task for *_, task in rows], [Target(describe_card(0), 0)], store, Options())
     dispatch.configure(db=args.db)
-    rate = copy_rate(timer)
+    rate = copy_rate(timer) / 1e6
 
     figures = ["kernel", "dispatched", "compiled", "of_copy"]
     table = csv.DictWriter(

@@ -1,6 +1,9 @@
 """With a GPU the tests run compiled kernels on it. Without one they run the same kernels in Triton's interpreter."""
 
 import os
+import signal
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,6 +31,22 @@ def pytest_report_header():
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuning.db"
+
+
+@pytest.fixture
+def autotune(monkeypatch, capsys, db):
+    """Runs a command in this process, on the test's database unless it names another or takes none."""
+    from autotune import cli
+
+    def run(*args):
+        database = [] if args[0] in ("workload", "diff") or "--db" in args else ["--db", db]
+        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, (*args, *database))])
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return SimpleNamespace(code=exit_.value.code, **capsys.readouterr()._asdict())
+
+    return run
 
 
 @pytest.fixture(autouse=True)

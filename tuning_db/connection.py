@@ -67,6 +67,13 @@ def open_in_memory(original: Database | None = None) -> Database:
     return _migrated(copy)
 
 
+def is_json_lines(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(256).lstrip().startswith("{")
+
+
 def _migrated(db: Database) -> Database:
     with transaction(db):
         schema.migrate(db)
@@ -81,7 +88,11 @@ def _existing(path: Path, timeout: float, verify: bool) -> Database:
         raise DatabaseError(f"{path} is not a file; name one, such as {path / 'tuning.db'}")
     try:
         db = _vetted(path, "ro", timeout)
-    except sqlite3.OperationalError as error:
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB and is_json_lines(path):
+            raise DatabaseError(
+                f"{path} is JSON and not a database; `autotune merge` reads an export into one"
+            ) from None
         if error.sqlite_errorcode != sqlite3.SQLITE_READONLY_ROLLBACK:
             raise
         db = _vetted(path, "rw", timeout)  # A writer died in mid-commit, and SQLite must undo its half.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuning_db import codec
-from tuning_db.connection import MAX_VALUE_BYTES, DatabaseError, explained
+from tuning_db.connection import MAX_VALUE_BYTES, DatabaseError, explained, is_json_lines
 from tuning_db.merging import absorb
 from tuning_db.records import Ceilings, GpuRecord, Winner
 from tuning_db.store import Store
@@ -55,7 +55,7 @@ class Export:
 def open_any(path: Path) -> Store:
     """A database or either kind of export, told by its content, to read. All of it is checked first."""
     with explained(path):
-        if not (path.is_file() and _starts_as_json(path)):
+        if not is_json_lines(path):
             return Store(path, verify=True)
         if path.stat().st_size > MAX_BYTES:
             raise DatabaseError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for JSON Lines")
@@ -71,11 +71,6 @@ def _line(gpu: GpuRecord, **rest: Any) -> str:
 
 def _digest(lines: Sequence[str]) -> str:
     return "sha256:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()
-
-
-def _starts_as_json(path: Path) -> bool:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(256).lstrip().startswith("{")
 
 
 def _parsed(path: Path) -> tuple[list[Winner], Ceilings]:

@@ -96,9 +96,19 @@ class Store:
                 found[codec.gpu_record(*gpu)][kind] = rate
             return {gpu: codec.rates(own) for gpu, own in found.items()}
 
-    def count(self, table: str) -> int:
-        with self._reading(table):
-            return int(self._db.table(table).count)
+    def gpus(self) -> list[GpuRecord]:
+        """Those that have winners."""
+        with self._reading("gpus"):
+            query = f"SELECT {_GPU} FROM gpus WHERE id IN (SELECT gpu_id FROM winners) ORDER BY {_GPU}"
+            return [codec.gpu_record(*row) for row in self._db.execute(query)]
+
+    def trial_count(self) -> int:
+        with self._reading("trials"):
+            return int(self._db.table("trials").count)
+
+    def unfinished_sweeps(self) -> int:
+        with self._reading("sweeps"):
+            return int(self._db.table("sweeps").count_where("finished_at IS NULL"))
 
     def serialised(self) -> bytes:
         """What its file would hold."""

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from autotune.cli import inspect, record, report, sweep, workload
+from autotune.cli import deploying, inspect, record, report, shipping, sweep, workload
 from autotune.cli.console import note
 from autotune.errors import UsageError
 
@@ -17,9 +17,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (sweep.sweep, workload.workload, inspect.show, inspect.explain, report.report):
-    app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(record.record)
+for command in (
+    *(sweep.sweep, record.record, workload.workload, inspect.show, inspect.explain, report.report),
+    *(shipping.export, shipping.merge, shipping.diff, deploying.check, deploying.compile_, deploying.doctor),
+):
+    # What follows the program's name in `record` is the program's.
+    interspersed = {"allow_interspersed_args": command is not record.record}
+    app.command(command.__name__.removesuffix("_"), context_settings=interspersed)(command)
 
 
 def main() -> None:

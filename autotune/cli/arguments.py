@@ -22,6 +22,7 @@ Layout = Annotated[
     str | None,
     Option("--layout", help="NN, NT, TN or TT; F.linear is NT. Default: NN for a shape; NT in a file, and for fp8."),
 ]
+Invariant = Annotated[bool, Option("--invariant", help="The buckets for the setting of that name.")]
 GpuName = Annotated[str | None, Option("--gpu", help="Only GPUs with these words in their name, such as a100.")]
 
 Files = Annotated[

@@ -44,20 +44,19 @@ def explain(
 
     Example: autotune explain 16x4096x4096 --layout NT
     """
-    from autotune.layers import read_winners
+    from autotune import layers
     from autotune.reporting import rows
     from autotune.routing.catalog import Catalog
     from autotune.routing.policy import choose, gemm_rival
     from autotune.settings import Settings
-    from autotune.tuning.targets import find_targets
+    from autotune.tuning.targets import cards_meant
     from autotune.workloads.request import gather
     from autotune_kernels.gemm.op import GEMM
-    from autotune_kernels.gpu import Gpu
 
     settings = Settings.resolve({"db": db})
-    stored = {Gpu(*each.gpu): None for each in read_winners(settings.db, missing_ok=db is None)}
-    named = [each for each in stored if gpu and each.matches(gpu)]
-    cards = named or [target.gpu for target in find_targets(gpu, must_run=False)]
+    with layers.opened(settings.db, missing_ok=db is None) as stores:
+        layers.winners_in(stores)  # Dispatch would pass over a damaged row, and a command must not.
+        cards = cards_meant(gpu, layers.gpus_in(stores))
     [task] = gather([], [shape], dtype, layout, cards[0].interpreted, note)
     problem = replace(GEMM.problem(task.problem.fields), invariant=settings.invariant)
     if problem.precision == "ieee" and settings.precision:

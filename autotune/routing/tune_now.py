@@ -23,8 +23,9 @@ def tune_now(op: AnyOp, problem: Problem, gpu: Gpu, index: int | None, database:
 
 
 def _sweep(op: AnyOp, problem: Problem, gpu: Gpu, index: int | None, database: Path) -> str | None:
+    from autotune.tuning.obstacles import refuse_slow_interpretation
     from autotune.tuning.options import Options
-    from autotune.tuning.sweep import refuse_slow_interpretation, sweep
+    from autotune.tuning.sweep import sweep
     from autotune.tuning.targets import Target
     from autotune.workloads.task import Task
     from tuning_db import Store
@@ -32,5 +33,5 @@ def _sweep(op: AnyOp, problem: Problem, gpu: Gpu, index: int | None, database: P
     tasks = [Task(op, problem)]
     refuse_slow_interpretation(tasks, gpu)
     with Store(database, writable=True) as store:
-        [result] = sweep(tasks, Target(gpu, index), store, Options())
+        [result] = sweep(tasks, [Target(gpu, index)], store, Options())
     return result.note

@@ -1,17 +1,15 @@
 """`dispatch.warmup`."""
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
+from autotune.binaries import launches
 from autotune.routing.router import Router, with_router
 from autotune.tuning.process import describe
 from autotune_kernels.call import KernelCall
 from autotune_kernels.devices import current_device, gpu_of
-from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.interfaces import Problem
 from autotune_kernels.launch import bind
 from autotune_kernels.ops import OPS
 
@@ -44,22 +42,7 @@ def needed(router: Router, gpu: Gpu) -> list[KernelCall]:
     calls: dict[Hashable, KernelCall] = {}
     for op in OPS.values():
         for winner in router.catalog.winners(op, gpu):
-            config = op.config(winner.family, winner.config)
-            for problem in members(op.problem(winner.problem)):
-                if problem.bucket == winner.bucket and op.fits(problem, config, gpu):
-                    call = op.call(problem, config, gpu)
-                    calls.setdefault(call.variant, call)
+            for _, problem, config in launches(op, winner, gpu):
+                call = op.call(problem, config, gpu)
+                calls.setdefault(call.variant, call)
     return list(calls.values())
-
-
-def members(problem: Problem) -> Iterator[Problem]:
-    """Enough to need all of a bucket's binaries. Sizes count where they pass 32 bits, or are 1 or divide by 16."""
-    sized = [problem]
-    for name in problem.ladder:
-        low, high = problem.rung(name)
-        sizes = {size for size in (low, high - 8, high - 1, high) if size >= low}
-        sized += [each.resized(name, size) for each in sized for size in sizes]
-    yield from sized
-    for each in sized:
-        if isinstance(each, GemmProblem) and each.epilogue.in_place:  # Accumulating is what `alpha` and `beta` are for.
-            yield replace(each, given=replace(each.particulars, weighted=True))

@@ -27,8 +27,12 @@ class ChildError(Exception):
         self.outcome = Outcome(status, reason=reason)
 
 
+class LostError(UsageError):
+    """The machine or its card is at fault, and no config."""
+
+
 class Child:
-    def __init__(self, environment: Mapping[str, str], set_up: Callable[[], None]) -> None:
+    def __init__(self, environment: Mapping[str, str], set_up: Callable[[], object]) -> None:
         self._environment, self._set_up = environment, set_up
         self._process: Process | None = None
         self._ready = False
@@ -47,7 +51,7 @@ class Child:
             try:
                 await self._reply(process, START_TIMEOUT)
             except ChildError as error:  # No config is to blame, and a replacement would fare no better.
-                raise UsageError(f"a worker process could not start: {error}") from None
+                raise LostError(f"a worker process could not start: {error}") from None
             self._ready = True
         process.send(function, *args)
         result: T = await self._reply(process, timeout)

@@ -6,34 +6,38 @@ from collections.abc import Hashable
 
 from triton.runtime.cache import triton_key
 
-from autotune.tuning.child import Child, ChildError, Outcome
+from autotune.tuning.child import ChildError, Outcome
+from autotune.tuning.hosts import AnyChild, Host
 from autotune.tuning.process import describe
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
 from tuning_db import Status
 
-MAX_PROCESSES = 32
+MAX_PER_GPU = 32
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
 class Compilers:
-    def __init__(self, gpu: Gpu, timeout: float) -> None:
-        self._gpu, self._timeout = gpu, timeout
-        self.size = max(1, min(len(os.sched_getaffinity(0)) - 1, MAX_PROCESSES))  # One core drives the GPU.
-        self._children = [Child(_ENVIRONMENT, _set_up) for _ in range(self.size)]
-        self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()  # So a small sweep starts few processes.
+    """One machine's, whichever GPUs they compile for."""
+
+    def __init__(self, host: Host, timeout: float, gpus: int = 1) -> None:
+        self._timeout = timeout
+        size = max(1, min(host.cores - gpus, MAX_PER_GPU * max(1, gpus)))  # One core drives each GPU.
+        self.size_per_gpu = size // max(1, gpus)
+        self._children = [host.child(_ENVIRONMENT, _set_up) for _ in range(size)]
+        self._idle: asyncio.LifoQueue[AnyChild] = asyncio.LifoQueue()  # So a small sweep starts few processes.
         for child in self._children:
             self._idle.put_nowait(child)
         self._tasks: dict[Hashable, asyncio.Task[Outcome | None]] = {}
 
-    def compile(self, op: AnyOp, problem: Problem, config: Config) -> asyncio.Task[Outcome | None]:
+    def compile(self, op: AnyOp, problem: Problem, config: Config, gpu: Gpu) -> asyncio.Task[Outcome | None]:
         """The failure, if any. Buckets that need the same binary share one task."""
-        variant = op.call(problem, config, self._gpu).variant
-        if variant not in self._tasks:
-            self._tasks[variant] = asyncio.create_task(self._compile(op, problem, config))
-        return self._tasks[variant]
+        binary = op.call(problem, config, gpu).variant, gpu
+        if binary not in self._tasks:
+            self._tasks[binary] = asyncio.create_task(self._compile(op, problem, config, gpu))
+        return self._tasks[binary]
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for child in self._children:
             child.kill()
         for task in self._tasks.values():
@@ -42,12 +46,12 @@ class Compilers:
         for child in self._children:
             child.close()
 
-    async def _compile(self, op: AnyOp, problem: Problem, config: Config) -> Outcome | None:
-        if self._gpu.interpreted:
+    async def _compile(self, op: AnyOp, problem: Problem, config: Config, gpu: Gpu) -> Outcome | None:
+        if gpu.interpreted:
             return None
         child = await self._idle.get()
         try:
-            return await child.call(_compile, op, problem, config, self._gpu, timeout=self._timeout)
+            return await child.call(_compile, op, problem, config, gpu, timeout=self._timeout)
         except ChildError as error:
             return error.outcome._replace(reason=f"while compiling: {error}")
         finally:

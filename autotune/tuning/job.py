@@ -14,23 +14,22 @@ from autotune.tuning.ledger import Ledger
 from autotune.tuning.options import PERSISTENCE, Options, Sampler
 from autotune.tuning.worker import UntunableError, Worker
 from autotune.workloads.task import Task
-from autotune_kernels.interfaces import Config
+from autotune_kernels.interfaces import AnyOp, Config
 from tuning_db import Winner
 
 PATIENCE = 5
 """Seconds that a round under a budget waits for its compiles. A slower one joins a later round."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rig:
-    """What the jobs of one sweep share."""
+    """What the jobs of one worker share."""
 
     options: Options
     compilers: Compilers
     worker: Worker
     ledger: Ledger
-    surrogates: Callable[[str], Surrogate]
-    """By op name."""
+    surrogates: Callable[[AnyOp], Surrogate]
 
 
 class Job:
@@ -142,24 +141,26 @@ class Job:
             else:
                 self._playoff_seconds = time.monotonic() - started
                 self._raced, self._incumbent = entrants, verdict.standings.config
-                self.winner = self._rig.ledger.crown(self._op, self._problem, verdict)
+                self.winner = self._rig.ledger.crown(
+                    self._op, self._problem, verdict, self._rig.worker.target.host.torch, self.task.count
+                )
 
     def _finalists(self) -> list[Config]:
         return playoff.finalists(self.times, self._incumbent)
 
     def _compile(self, config: Config) -> asyncio.Task[Outcome | None]:
-        return self._rig.compilers.compile(self._op, self._problem, config)
+        return self._rig.compilers.compile(self._op, self._problem, config, self._gpu)
 
     def _record(self, config: Config, outcome: Outcome) -> None:
         self._rig.ledger.add_trial(self._op, self._problem, config, outcome)
         self.outcomes[config] = outcome
         self.new_trials += 1
         if outcome.time_us:
-            self._rig.surrogates(self._op.name).observe(Observation(self._gpu, self._problem, config, outcome.time_us))
+            self._rig.surrogates(self._op).observe(Observation(self._gpu, self._problem, config, outcome.time_us))
 
     def _start(self) -> Search | None:
         """Open the study, tell it the earlier trials, and queue the configs that go first."""
-        options, surrogate = self._rig.options, self._rig.surrogates(self._op.name)
+        options, surrogate = self._rig.options, self._rig.surrogates(self._op)
         configs = list(dict.fromkeys([*self._op.space(self._problem, self._gpu), *self._seeds, *self.outcomes]))
         if not configs:
             self.obstacle = "no config fits it"

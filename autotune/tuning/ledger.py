@@ -1,15 +1,14 @@
 """One sweep's reads and writes, in configs and problems and not in rows."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
-
-import torch
 
 from autotune.search.surrogate import Observation
 from autotune.tuning.child import Outcome
+from autotune.tuning.hosts import HERE
 from autotune.tuning.playoff import Verdict
 from autotune.validity import TRITON, concerns, defect, staleness
 from autotune_kernels.gpu import Gpu
@@ -21,8 +20,10 @@ HISTORY = 30_000
 
 
 class Ledger:
-    def __init__(self, store: Store, gpu: Gpu) -> None:
-        self._store, self._gpu, self._record = store, gpu, GpuRecord(*astuple(gpu))
+    def __init__(self, store: Store, gpu: Gpu, triton: str = TRITON, *, below: Sequence[Store] = ()) -> None:
+        """`triton` is that of the machine that measures. `below` are further layers, which are only read."""
+        self._store, self._below = store, below
+        self._gpu, self._record, self._triton = gpu, GpuRecord(*astuple(gpu)), triton
         self._sweep_id: int | None = None
         self._since = 0
 
@@ -37,7 +38,9 @@ class Ledger:
 
     def winner(self, op: AnySubject, problem: Problem) -> Winner | None:
         """The one that a call would use."""
-        return next((each for each in self._winners(op, problem) if not defect(each, op, self._gpu)), None)
+        return next(
+            (each for each in self._winners(op, problem) if not defect(each, op, self._gpu, self._triton)), None
+        )
 
     def settled(self, op: AnySubject, problem: Problem) -> Winner | None:
         """The winner, if it leaves this sweep nothing to do."""
@@ -46,7 +49,7 @@ class Ledger:
 
     def old_finalists(self, op: AnySubject, problem: Problem) -> list[Config]:
         """Those of the newest stale winner that are still configs, the fastest first."""
-        stale = next((each for each in self._winners(op, problem) if staleness(each, op)), None)
+        stale = next((each for each in self._winners(op, problem) if self._is_stale(each, op)), None)
         configs = []
         for entry in [vars(stale), *stale.finalists] if stale else []:
             with contextlib.suppress(KeyError, TypeError, ValueError):  # Another version's knobs.
@@ -57,7 +60,11 @@ class Ledger:
         """What need not be tried again."""
         outcomes = {}
         for trial in self._store.trials_of(self._record, op.name, problem.bucket):
-            if trial.problem == problem.fields and (trial.sweep_id or 0) >= self._since and not staleness(trial, op):
+            if (
+                trial.problem == problem.fields
+                and (trial.sweep_id or 0) >= self._since
+                and not self._is_stale(trial, op)
+            ):
                 with contextlib.suppress(ValueError):
                     config = op.config(trial.family, trial.config)
                     outcomes[config] = Outcome(trial.status, trial.time_us, trial.reason)
@@ -65,7 +72,8 @@ class Ledger:
 
     def history(self, op: AnySubject) -> Iterator[Observation]:
         """Timed trials from every GPU, the oldest first. Stale ones still know which tiles suit which shapes."""
-        for trial in reversed(self._store.timed_trials(op.name, HISTORY)):
+        trials = [each for store in (self._store, *self._below) for each in store.timed_trials(op.name, HISTORY)]
+        for trial in reversed(trials[:HISTORY]):
             gpu = Gpu(*trial.gpu)
             if trial.time_us and gpu.interpreted == self._gpu.interpreted and concerns(trial, op):
                 with contextlib.suppress(ValueError):
@@ -80,7 +88,9 @@ class Ledger:
         outcome = Outcome(Status.CRASHED, reason="the process ended during this trial")
         return self._store.provisional(Trial(**self._subject(op, problem, config), **outcome._asdict()))
 
-    def crown(self, op: AnySubject, problem: Problem, verdict: Verdict) -> Winner:
+    def crown(
+        self, op: AnySubject, problem: Problem, verdict: Verdict, torch: str = HERE.torch, calls: int = 1
+    ) -> Winner:
         standings, theirs = verdict.standings, verdict.standings.torch
         winner = Winner(
             **self._subject(op, problem, standings.config),
@@ -90,7 +100,7 @@ class Ledger:
             torch_us=theirs.time_us if theirs else None,
             torch_spread=theirs.spread if theirs else None,
             torch_host_us=verdict.torch_host_us,
-            torch=str(torch.__version__),
+            torch=torch,
             noisy=standings.noisy and not self._gpu.interpreted,
             serves=verdict.serves,
             finalists=[
@@ -98,12 +108,31 @@ class Ledger:
                 for config, timing in verdict.finalists.items()
                 if timing.time_us < float("inf")
             ],
+            calls=calls,
         )
-        self._store.crown(winner, deposed=[each for each in self._winners(op, problem) if not staleness(each, op)])
+        self._store.crown(winner, deposed=[each for each in self._winners(op, problem) if not self._is_stale(each, op)])
         return winner
 
+    def recount(self, calls: Iterable[tuple[Winner, int]]) -> None:
+        """Winners that were kept are weighted by this workload from now on."""
+        with self._store.writing():
+            for winner, count in calls:
+                if count != winner.calls:
+                    self._store.recount(winner, count)
+
+    def has_ceilings(self) -> bool:
+        return any(gpu[:3] == self._gpu.identity for gpu in self._store.ceilings())
+
+    def add_ceilings(self, rates: Mapping[str, float]) -> None:
+        self._store.raise_ceilings(self._record, rates)
+
+    def _is_stale(self, record: Trial | Winner, op: AnySubject) -> bool:
+        return staleness(record, op, self._triton) is not None
+
     def _winners(self, op: AnySubject, problem: Problem) -> Iterable[Winner]:
-        return [each for each in self._store.winners_of(self._record, op.name, problem.bucket) if concerns(each, op)]
+        bucket = self._record, op.name, problem.bucket
+        below = [replace(each, sweep_id=None) for store in self._below for each in store.winners_of(*bucket)]
+        return [each for each in (*self._store.winners_of(*bucket), *below) if concerns(each, op)]
 
     def _subject(self, op: AnySubject, problem: Problem, config: Config) -> dict[str, Any]:
         return {
@@ -114,6 +143,6 @@ class Ledger:
             "family": config.family,
             "config": config.knobs,
             "fingerprint": op.fingerprints[config.family],
-            "triton": TRITON,
+            "triton": self._triton,
             "sweep_id": self._sweep_id,
         }

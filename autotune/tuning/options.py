@@ -24,6 +24,8 @@ class Options:
     deadline: float | None = None
     """When to have finished, on the clock of `time.monotonic`."""
     retune: bool = False
+    ceilings: bool = False
+    """Whether to measure a card that the database has no ceilings for. That takes a second, and 3 GiB."""
     compile_timeout: float = 120
     run_timeout: float = 30
     """Seconds for a trial, on top of what the problem's size calls for."""

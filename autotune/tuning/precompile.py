@@ -1,39 +1,31 @@
 """Compiling for a GPU that need not be there. Nothing is timed, and nothing stored."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
 
-from autotune.tuning.child import Outcome
 from autotune.tuning.compilers import Compilers
+from autotune.tuning.hosts import HERE
 from autotune.tuning.options import Options
-from autotune.workloads.task import Task
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.interfaces import Config
+from autotune_kernels.interfaces import AnyOp, Config, Problem
+
+K = TypeVar("K", bound=Hashable)
 
 
 def precompile(
-    tasks: Sequence[Task], gpu: Gpu, options: Options, progress: Callable[[int], object]
-) -> dict[Task, list[Outcome | None]]:
-    """Compile the configs that the cost model likes best, as many as a sweep would try. Returns each one's failure."""
+    groups: Mapping[K, Iterable[tuple[AnyOp, Problem, Config]]], gpu: Gpu, progress: Callable[[int], object]
+) -> dict[K, list[str | None]]:
+    """For each binary of each group, why it failed, or None. `progress` is told how many groups are done."""
 
-    async def run() -> dict[Task, list[Outcome | None]]:
-        compilers = Compilers(gpu, options.compile_timeout)
-        try:
-            started = {
-                task: [compilers.compile(task.op, task.problem, each) for each in _favourites(task, gpu, options)]
-                for task in tasks
-            }
+    async def run() -> dict[K, list[str | None]]:
+        async with contextlib.aclosing(Compilers(HERE, Options.compile_timeout, gpus=0)) as compilers:
+            started = {key: dict.fromkeys(compilers.compile(*each, gpu) for each in own) for key, own in groups.items()}
             failures = {}
-            for task, compiles in started.items():
-                failures[task] = await asyncio.gather(*compiles)
+            for key, compiles in started.items():
+                failures[key] = [outcome and outcome.reason for outcome in await asyncio.gather(*compiles)]
                 progress(len(failures))
             return failures
-        finally:
-            await compilers.close()
 
     return asyncio.run(run())
-
-
-def _favourites(task: Task, gpu: Gpu, options: Options) -> list[Config]:
-    configs = task.op.favourites(task.problem, gpu)
-    return configs[: options.allowance(len(configs), gpu.interpreted, task.op.trials)]

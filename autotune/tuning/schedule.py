@@ -23,11 +23,14 @@ async def in_turn(jobs: Iterator[Job], width: int, round_size: int, finished: Ca
                 await (job.explore(round_size) if job.remaining else job.decide())
             finished(job)
 
-    await _together(lane() for _ in range(width))
+    await together(lane() for _ in range(width))
 
 
-async def within_budget(jobs: Sequence[Job], width: int, deadline: float, progress: Callable[[float], object]) -> None:
-    """Search until only the play-offs' time is left, and hold them. What they leave over is spent in the same way."""
+async def within_budget(jobs: Sequence[Job], width: int, deadline: float, progress: Callable[[], object]) -> None:
+    """Search until only the play-offs' time is left, and hold them. What they leave over is spent in the same way.
+
+    More jobs may be added meanwhile.
+    """
     span = deadline - time.monotonic()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(span * (1 + GRACE)):
@@ -35,10 +38,10 @@ async def within_budget(jobs: Sequence[Job], width: int, deadline: float, progre
                 searched = False
                 while await _wave(jobs, width, deadline):
                     searched = True
-                    progress(1 - (deadline - time.monotonic()) / span)
+                    progress()
                 for job in sorted(jobs, key=_weight, reverse=True):
                     await job.decide()
-                    progress(1 - (deadline - time.monotonic()) / span)
+                    progress()
                 if not searched:
                     if not any(job.stalled for job in jobs):
                         break
@@ -63,7 +66,7 @@ async def _wave(jobs: Sequence[Job], width: int, deadline: float) -> bool:
         neediest = max(open_, key=lambda job: _weight(job) / (len(job.outcomes) + dealt[job] + ROUND) ** 3)
         dealt[neediest] += ROUND
         owed.add(neediest)
-    await _together(job.explore(count, slack) for job, count in dealt.items())
+    await together(job.explore(count, slack) for job, count in dealt.items())
     return bool(dealt)
 
 
@@ -71,7 +74,7 @@ def _weight(job: Job) -> float:
     return job.task.count * job.time_us
 
 
-async def _together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+async def together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
     """The first error cancels the others, and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -1,31 +1,32 @@
-"""A sweep: tune the buckets of a workload that a database has no winner for."""
+"""A sweep: on each platform, tune the buckets of a workload that have no winner there."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
 
 from autotune.errors import UsageError
-from autotune.search.study import ROUND
 from autotune.search.surrogate import Surrogate
 from autotune.tuning import schedule
 from autotune.tuning.compilers import Compilers
+from autotune.tuning.crew import Crew
 from autotune.tuning.job import Job, Rig
 from autotune.tuning.ledger import Ledger
+from autotune.tuning.obstacles import obstacle
 from autotune.tuning.options import Options, Sampler
-from autotune.tuning.targets import Target
+from autotune.tuning.targets import Platform, Target, by_platform
 from autotune.tuning.worker import Worker
 from autotune.workloads.task import Task
-from autotune_kernels.gpu import Gpu
+from autotune_kernels.interfaces import AnyOp
 from tuning_db import Store, Winner
-
-EXHAUSTIVE_ROUND = 64
-INTERPRETER_LIMIT_US = 2e6
-"""For one run. A bucket takes some forty."""
 
 
 class State(StrEnum):
@@ -39,6 +40,7 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
+    platform: Platform
     task: Task
     state: State
     winner: Winner | None = None
@@ -46,99 +48,115 @@ class Result:
     note: str | None = None
 
 
+class _Assignment(NamedTuple):
+    tasks: list[Task]
+    targets: list[Target]
+    ledger: Ledger
+
+
 def sweep(
     tasks: Sequence[Task],
-    target: Target,
+    targets: Sequence[Target],
     store: Store,
     options: Options,
+    *,
+    below: Sequence[Store] = (),
     progress: Callable[[float], object] = lambda _: None,
+    note: Callable[[str], object] = lambda _: None,
 ) -> list[Result]:
-    """A result for each task, in their order. `progress` is told the share of the work that is done."""
-    results: dict[Task, Result] = {}
+    """For each platform, a result for each task. `below` are further layers, which are only read.
 
-    ledger = Ledger(store, target.gpu)
-    begin = functools.partial(ledger.begin, _request(tasks, options), options.sampler, options.retune)
+    `progress` is told the share of the work that is done, and `note` of workers that are lost.
+    """
+    results: dict[tuple[Platform, Task], Result] = {}
+    assignments: dict[Platform, _Assignment] = {}
+    for platform, own in by_platform(targets).items():
+        ledger = Ledger(store, *platform, below=below)
+        settled = _begin(tasks, platform, ledger, options)
+        results |= {(platform, each.task): each for each in settled}
+        assignments[platform] = _Assignment([task for task in tasks if (platform, task) not in results], own, ledger)
+    if busy := {platform: each for platform, each in assignments.items() if each.tasks}:
+        with threadpool_limits(1):  # The other cores are the compilers'.
+            results |= {(each.platform, each.task): each for each in asyncio.run(_tune(busy, options, progress, note))}
+    for platform, assignment in assignments.items():
+        if all(results[platform, task].state is not State.UNREACHED for task in tasks):
+            assignment.ledger.finish()
+    return [results[platform, task] for platform in assignments for task in tasks]
+
+
+def _begin(tasks: Sequence[Task], platform: Platform, ledger: Ledger, options: Options) -> list[Result]:
+    """The results that take no tuning."""
+    begin = functools.partial(ledger.begin, _request(tasks, platform, options), options.sampler, options.retune)
     if options.retune:  # What is settled depends on when this retune began.
         begin()
+    results = []
     for task in tasks:
-        if note := obstacle(task, target.gpu):
-            results[task] = Result(task, State.SKIPPED, note=note)
+        if reason := obstacle(task, platform.gpu):
+            results.append(Result(platform, task, State.SKIPPED, note=reason))
         elif winner := ledger.settled(task.op, task.problem):
-            results[task] = Result(task, State.KEPT, winner)
-    if pending := [task for task in tasks if task not in results]:
-        if not options.retune:  # Only now, so that a sweep with nothing to do writes nothing.
-            begin()
-        with threadpool_limits(1):  # The other cores are the compilers'.
-            results |= asyncio.run(_tune(pending, target, ledger, options, progress))
-    if all(result.state is not State.UNREACHED for result in results.values()):
-        ledger.finish()
-    return [results[task] for task in tasks]
-
-
-def obstacle(task: Task, gpu: Gpu) -> str | None:
-    """Why the task cannot be tuned on this GPU, where that shows without trying."""
-    if reason := task.op.uncovered(task.problem, gpu):
-        return reason
-    if task.problem.footprint > gpu.memory_bytes:
-        return f"it needs about {task.problem.footprint / 2**30:.0f} GiB, and {gpu.name} has {gpu.memory_bytes >> 30}"
-    return None
-
-
-def refuse_slow_interpretation(tasks: Iterable[Task], gpu: Gpu) -> None:
-    for task in tasks if gpu.interpreted else ():
-        if not task.op.uncovered(task.problem, gpu) and task.op.least_cost(task.problem, gpu) > INTERPRETER_LIMIT_US:
-            raise UsageError(
-                f"{task.problem} would take the CPU interpreter minutes. Sweep it on a GPU, try a shape such as "
-                "64x64x64, or see the plan with --gpu h100 --dry-run"
-            )
-
-
-async def _tune(
-    tasks: Sequence[Task], target: Target, ledger: Ledger, options: Options, progress: Callable[[float], object]
-) -> dict[Task, Result]:
-    gpu, ops = target.gpu, {task.op.name: task.op for task in tasks}
-
-    @functools.cache
-    def surrogate(name: str) -> Surrogate:
-        return Surrogate(ops[name], ledger.history(ops[name]) if options.sampler is Sampler.GUIDED else ())
-
-    results: dict[Task, Result] = {}
-
-    def finished(job: Job) -> None:
-        results[job.task] = _result(job)
-        progress(len(results) / len(tasks))
-
-    worker, compilers = Worker(gpu, target.device, options.run_timeout), Compilers(gpu, options.compile_timeout)
-    rig = Rig(options, compilers, worker, ledger, surrogate)
-    width = 1 if gpu.interpreted else max(2, 2 * compilers.size // ROUND)
-    try:
-        if options.deadline is None:
-            # The weightiest first, in case the sweep is stopped.
-            ordered = sorted(tasks, key=lambda task: task.count * task.op.least_cost(task.problem, gpu), reverse=True)
-            size = EXHAUSTIVE_ROUND if options.sampler is Sampler.EXHAUSTIVE and not gpu.interpreted else ROUND
-            await schedule.in_turn((Job(task, rig) for task in ordered), width, size, finished)
-        else:
-            jobs = [Job(task, rig) for task in tasks]
-            await schedule.within_budget(jobs, width, options.deadline, progress)
-            results = {job.task: _result(job) for job in jobs}
-    finally:
-        worker.close()
-        await compilers.close()
+            results.append(Result(platform, task, State.KEPT, winner))
+    ledger.recount([(each.winner, each.task.count) for each in results if each.winner])
+    if len(results) < len(tasks) and not options.retune:  # Only now, so that a sweep with nothing to do adds nothing.
+        begin()
     return results
 
 
-def _result(job: Job) -> Result:
+async def _tune(
+    assignments: Mapping[Platform, _Assignment],
+    options: Options,
+    progress: Callable[[float], object],
+    note: Callable[[str], object],
+) -> list[Result]:
+    crews: dict[Platform, Crew] = {}
+    started, total = time.monotonic(), sum(len(each.tasks) for each in assignments.values())
+
+    def tick() -> None:
+        if options.deadline is None:
+            progress(sum(len(crew.finished) for crew in crews.values()) / total)
+        else:
+            progress((time.monotonic() - started) / (options.deadline - started))
+
+    # A worker with no bucket would only take memory on its card.
+    used = {platform: each.targets[: len(each.tasks)] for platform, each in assignments.items()}
+    async with contextlib.AsyncExitStack() as stack:
+        pools = {
+            host: await stack.enter_async_context(contextlib.aclosing(Compilers(host, options.compile_timeout, gpus)))
+            for host, gpus in Counter(target.host for own in used.values() for target in own).items()
+        }
+        for platform, (tasks, _, ledger) in assignments.items():
+            workers = [
+                stack.enter_context(contextlib.closing(Worker(each, options.run_timeout))) for each in used[platform]
+            ]
+            surrogates = _surrogates(ledger, options)
+            rigs = [Rig(options, pools[each.target.host], each, ledger, surrogates) for each in workers]
+            crews[platform] = Crew(tasks, rigs, tick, note)
+        await schedule.together([crew.run() for crew in crews.values()])
+    for platform, crew in crews.items():
+        if crew.failure:
+            raise UsageError(
+                f"{crew.failure}, and {platform.gpu.name} has no other worker. Finished trials are stored, and the "
+                "same command resumes"
+            )
+    return [_result(platform, job) for platform, crew in crews.items() for job in crew.finished.values()]
+
+
+def _surrogates(ledger: Ledger, options: Options) -> Callable[[AnyOp], Surrogate]:
+    return functools.cache(lambda op: Surrogate(op, ledger.history(op) if options.sampler is Sampler.GUIDED else ()))
+
+
+def _result(platform: Platform, job: Job) -> Result:
+    result = functools.partial(Result, platform, job.task, trials=job.new_trials)
     if job.winner:
-        return Result(job.task, State.RETIMED if job.retimes else State.TUNED, job.winner, job.new_trials)
+        return result(State.RETIMED if job.retimes else State.TUNED, job.winner)
     if job.obstacle:
-        return Result(job.task, State.SKIPPED, None, job.new_trials, job.obstacle)
+        return result(State.SKIPPED, note=job.obstacle)
     if job.remaining or job.undecided:
-        return Result(job.task, State.UNREACHED, None, job.new_trials)
+        return result(State.UNREACHED)
     reason = next(reversed(job.outcomes.values())).reason
-    return Result(job.task, State.FAILED, None, job.new_trials, f"none of {len(job.outcomes)} configs worked: {reason}")
+    return result(State.FAILED, note=f"none of {len(job.outcomes)} configs worked: {reason}")
 
 
-def _request(tasks: Iterable[Task], options: Options) -> str:
+def _request(tasks: Iterable[Task], platform: Platform, options: Options) -> str:
     """Equal for two runs of the same command."""
     buckets = sorted((task.op.name, task.problem.bucket) for task in tasks)
-    return hashlib.sha256(repr((buckets, options.trials, options.retune)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((buckets, platform.triton, options.trials, options.retune)).encode()).hexdigest()[:16]

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from autotune.tuning import bench
+from autotune.tuning import bench, ceilings
 from autotune.tuning.bench import Bench
-from autotune.tuning.child import START_TIMEOUT, Child, ChildError, Outcome
-from autotune_kernels.gpu import Gpu
+from autotune.tuning.child import START_TIMEOUT, ChildError, Outcome
+from autotune.tuning.targets import Target
 from autotune_kernels.interfaces import AnyOp, Config, Problem
 
 T = TypeVar("T")
@@ -22,10 +22,10 @@ class UntunableError(Exception):
 
 
 class Worker:
-    def __init__(self, gpu: Gpu, index: int | None, timeout: float) -> None:
-        self.gpu, self._index, self._timeout = gpu, index, timeout
-        environment = {"TRITON_INTERPRET": str(int(gpu.interpreted)), "OMP_NUM_THREADS": "1"}
-        self._child = Child(environment, functools.partial(bench.set_up, index)).start()
+    def __init__(self, target: Target, timeout: float) -> None:
+        self.target, self.gpu, self._index, self._timeout = target, target.gpu, target.device, timeout
+        environment = {"TRITON_INTERPRET": str(int(self.gpu.interpreted)), "OMP_NUM_THREADS": "1"}
+        self._child = target.host.child(environment, functools.partial(bench.set_up, self._index)).start()
         self.turn = asyncio.Lock()
         """Hold this for a run of calls on one problem: changing problems costs new tensors and a new reference."""
 
@@ -42,6 +42,13 @@ class Worker:
 
     async def host_times(self, op: AnyOp, problem: Problem, config: Config, time_us: float) -> tuple[float, float]:
         return await self._run(op, problem, [config], Bench.host_times, config, time_us)
+
+    async def ceilings(self) -> dict[str, float]:
+        """None at all if the card has no room to measure them."""
+        try:
+            return await self._child.call(ceilings.measure, self.gpu, timeout=self._timeout)
+        except ChildError:
+            return {}
 
     def close(self) -> None:
         self._child.close()

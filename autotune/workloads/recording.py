@@ -2,11 +2,11 @@
 
 import json
 import math
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from autotune.drafts import write_whole
 from autotune.errors import UsageError
 from autotune.workloads.tally import Note, Tally
 from autotune.workloads.task import Task, summed
@@ -24,15 +24,10 @@ def call_of(task: Task) -> dict[str, Any]:
 
 
 def write_recording(path: Path, tasks: Iterable[Task]) -> None:
-    """A call to a line, in an order that does not depend on the order they came in. No reader sees half a file."""
+    """A call to a line, in an order that does not depend on the order they came in."""
     calls = sorted(summed(tasks), key=lambda task: (task.op.name, json.dumps(task.problem.fields)))
     lines = ",".join(f"\n  {json.dumps(call_of(task))}" for task in calls)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_text(f'{{"format": "{FORMAT}", "version": {VERSION}, "calls": [{lines}\n]}}\n')
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(path, f'{{"format": "{FORMAT}", "version": {VERSION}, "calls": [{lines}\n]}}\n'.encode())
 
 
 def read_recording(path: Path, document: dict[str, Any], note: Note) -> list[Task]:

@@ -23,6 +23,10 @@ class Gpu:
     clock_mhz: int
 
     @property
+    def identity(self) -> tuple[str, int, int]:
+        return self.name, self.capability, self.sms
+
+    @property
     def interpreted(self) -> bool:
         return self.name == INTERPRETER.name
 

@@ -1,10 +1,7 @@
-import csv
 import json
 import os
 import re
-import signal
 import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +11,6 @@ import typer
 
 from autotune import cli, dispatch
 from autotune.cli import sweeping
-from autotune.reporting import plots
 from autotune.tuning import targets
 from autotune_kernels import devices
 from autotune_kernels.gpu import KNOWN_GPUS
@@ -23,21 +19,7 @@ from support import GPU, ROOT, assert_product, needs_no_gpu, problem, python, ra
 H100 = KNOWN_GPUS["h100"]
 
 
-@pytest.fixture
-def autotune(monkeypatch, capsys, db):
-    """Runs the command in this process, on the test's database."""
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["autotune", *map(str, args), *["--db", str(db)] * (args[0] != "workload")])
-        monkeypatch.setattr(signal, "signal", lambda *_: None)
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return SimpleNamespace(code=exit_.value.code, **capsys.readouterr()._asdict())
-
-    return run
-
-
-def test_sweep_show_explain_dispatch_report(autotune, db, tmp_path):
+def test_sweep_show_explain_dispatch(autotune, db):
     swept = autotune("sweep", "--shape", "32x64x64", "--dtype", "fp16", "--trials", "3")
     assert swept.code == 0
     assert "assumed --layout NN" in swept.err
@@ -54,9 +36,6 @@ def test_sweep_show_explain_dispatch_report(autotune, db, tmp_path):
     a, b = randn(30, 64), randn(64, 64)
     assert_product(dispatch.matmul(a, b), a, b)
     assert dispatch.explain(dispatch.matmul, a, b).config == row["config"]
-
-    assert autotune("report", "-o", tmp_path / "out").out == f"{tmp_path / 'out' / GPU.name / 'index.html'}\n"
-    assert (tmp_path / "out" / GPU.name / "gain.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -150,8 +129,9 @@ def test_gpu_picks_among_the_attached_cards(monkeypatch):
     old = replace(H100, name="tesla-t4", capability=75)
     monkeypatch.setattr(devices, "INTERPRETING", False)
     monkeypatch.setattr(devices, "attached", lambda: [old, H100, KNOWN_GPUS["a100"], replace(H100, clock_mhz=1)])
-    assert targets.find_targets("A100") == [(KNOWN_GPUS["a100"], 2)]
-    assert [target.device for target in targets.find_targets(None)] == [1, 2]
+    assert targets.find_targets("A100") == [targets.Target(KNOWN_GPUS["a100"], 2)]
+    platforms = targets.by_platform(targets.find_targets(None))
+    assert [[each.device for each in own] for own in platforms.values()] == [[1, 3], [2]]
     with pytest.raises(ValueError, match="found h100-80gb-hbm3, a100-sxm4-80gb"):
         targets.find_targets("l4")
 
@@ -162,7 +142,7 @@ def test_a_gpu_that_another_process_is_using_draws_a_warning(monkeypatch, capsys
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="0"))
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=listed))
     sweeping._warn_if_shared(targets.Target(H100, 0))
-    assert ("2 other processes are using this GPU" in capsys.readouterr().err) == warned
+    assert ("2 other processes are using GPU 0" in capsys.readouterr().err) == warned
 
 
 def test_show_marks_what_is_stale_noisy_or_torch_s(autotune, db):
@@ -178,22 +158,11 @@ def test_explain_answers_for_a_card_that_is_only_in_the_database(autotune, db):
     assert re.search(r"h100-pcie\n.*\nsource +tuned\nconfig +family=pointer block_m=32.*\n.*x2\.00", answer)
 
 
-def test_names_from_a_database_stay_text_and_steer_no_path(autotune, db, tmp_path):
-    name = "=1+1 <script>[bold]|$x^$ \x1b[31m"
-    store_winners(db, winner(gpu=replace(H100, name=f"../../{name}"), bucket=name))
+def test_names_from_a_database_are_shown_as_text(autotune, db):
+    name = "<script>[bold] \x1b[31m"
+    store_winners(db, winner(gpu=replace(H100, name=name), bucket=name))
     assert "<script>[bold]" in autotune("show").out
     assert "\x1b" not in autotune("show").out
-    assert autotune("report", "-o", tmp_path / "out").code == 0
-    [folder] = (tmp_path / "out").iterdir()
-    assert "<script>" not in (folder / "index.html").read_text()
-    assert r"| =1+1 &lt;script&gt;\[bold\]\|\$x^\$ " in (folder / "README.md").read_text()
-    [row] = csv.DictReader((folder / "winners.csv").read_text().splitlines())
-    assert row["bucket"] == f"'{name}"
-
-
-def test_the_plot_shows_losses_as_plainly_as_wins():
-    bars = plots.bars([winner(problem(m), gpu=H100, torch_us=torch_us) for m, torch_us in [(1, 20.0), (2, 5.0)]])
-    assert (bars.origin, bars.values, bars.kinds) == (1, [2, 0.5], ["our kernel runs", "PyTorch runs"])
 
 
 @pytest.mark.parametrize("command", ["--help", "sweep --help", "workload --model gpt2", "show", "report"])

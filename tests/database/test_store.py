@@ -1,29 +1,9 @@
-import contextlib
-import random
-import sqlite3
-import subprocess
-import sys
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 
-from autotune import layers
-from autotune.reporting import rows
-from support import GPU, SMALL, problem, python, store_winners, winner
-from tuning_db import DatabaseError, Status, Store, Trial, schema
-from tuning_db.records import Measurement
-
-
-def trial(time_us=5.0, status=Status.OK):
-    row = winner()
-    return Trial(
-        *(getattr(row, field.name) for field in fields(Measurement) if not field.kw_only), status, time_us, None
-    )
-
-
-def sql(db, statement):
-    with contextlib.closing(sqlite3.connect(db)) as connection, connection:
-        return connection.execute(statement).fetchall()
+from support import GPU, SMALL, problem, python, sql, store_winners, trial, winner
+from tuning_db import DatabaseError, Status, Store, schema
 
 
 def winners(db):
@@ -86,20 +66,6 @@ def test_a_file_that_is_not_ours_to_use_is_refused_and_untouched(db, prepare, ca
     assert db.read_bytes() == before
 
 
-def test_a_flipped_bit_gives_rows_that_can_be_shown_or_a_database_error(db):
-    store_winners(db, winner())
-    intact, generator, refused = db.read_bytes(), random.Random(0), 0
-    for offset in generator.sample([index for index, byte in enumerate(intact) if byte], 1500):
-        damaged = bytearray(intact)
-        damaged[offset] ^= 1 << generator.randrange(8)
-        db.write_bytes(damaged)
-        try:
-            assert all(map(rows.cells, layers.read_winners([db])))
-        except DatabaseError:
-            refused += 1
-    assert refused > 100
-
-
 @pytest.mark.parametrize("writable", [False, True])
 @pytest.mark.parametrize("name", ["x" * 300, "loop", "."], ids=["long", "loop", "folder"])
 def test_a_path_that_cannot_be_a_database(tmp_path, name, writable):
@@ -147,28 +113,6 @@ os._exit(9)
     python("-c", script)
     assert db.with_name(f"{db.name}-journal").exists()
     assert winners(db) == [winner()]
-
-
-def test_eight_processes_racing_on_a_new_file_keep_every_row(db):
-    script = f"""
-import sys
-from dataclasses import replace
-from pathlib import Path
-from tuning_db import GpuRecord, Store, Winner
-print(flush=True)
-sys.stdin.read()
-for index in range(10):
-    with Store(Path({str(db)!r}), writable=True) as store:
-        store.crown(replace({winner()!r}, bucket=f"{{sys.argv[1]}} {{index}}"))
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank)], **pipes) for rank in range(8)]
-    for rank in ranks:
-        rank.stdout.readline()
-    for rank in ranks:
-        rank.stdin.close()
-    assert [rank.wait() for rank in ranks] == [0] * 8
-    assert sql(db, "SELECT count(*), (SELECT count(*) FROM gpus) FROM winners") == [(80, 1)]
 
 
 def test_looking_up_by_bucket_or_by_its_start_uses_the_index(db):

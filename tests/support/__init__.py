@@ -3,10 +3,11 @@
 import contextlib
 import math
 import os
+import sqlite3
 import subprocess
 import sys
 import time
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,8 @@ from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.launch import bind
-from tuning_db import GpuRecord, Store, Winner
+from tuning_db import GpuRecord, Status, Store, Trial, Winner
+from tuning_db.records import Measurement
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() and not INTERPRETING else "cpu")
 GPU = gpu_of(DEVICE)
@@ -119,6 +121,18 @@ def winner(of=None, config=SMALL, gpu=GPU, tuned=GEMM, **changes):
         "finalists": [],
     }
     return Winner(**row | changes)
+
+
+def trial(time_us=5.0, status=Status.OK, **changes):
+    row = vars(winner(**changes))
+    return Trial(
+        **{each.name: row[each.name] for each in fields(Measurement)}, status=status, time_us=time_us, reason=None
+    )
+
+
+def sql(db, statement):
+    with contextlib.closing(sqlite3.connect(db, timeout=30)) as connection, connection:
+        return connection.execute(statement).fetchall()
 
 
 def store_winners(path, *winners):

@@ -44,7 +44,7 @@ def clock(monkeypatch):
 
 
 def spend(jobs, seconds):
-    asyncio.run(schedule.within_budget(jobs, 8, seconds, lambda share: None))
+    asyncio.run(schedule.within_budget(jobs, 8, seconds, lambda: None))
     assert not any(job.undecided for job in jobs)
     return [len(job.outcomes) for job in jobs]
 

@@ -9,6 +9,7 @@ import pytest
 from autotune.tuning import job
 from autotune.tuning.child import Outcome
 from autotune.tuning.compilers import Compilers
+from autotune.tuning.hosts import HERE
 from autotune.tuning.options import Options, Sampler
 from autotune.tuning.sweep import State, sweep
 from autotune.tuning.worker import Worker
@@ -30,7 +31,7 @@ def leaves_no_process(monkeypatch):
 
 def tune(db, *faults, **options):
     with Store(db, writable=True) as store:
-        [result] = sweep([Task(DOUBLING, vector(*faults))], TARGET, store, Options(Sampler.EXHAUSTIVE, **options))
+        [result] = sweep([Task(DOUBLING, vector(*faults))], [TARGET], store, Options(Sampler.EXHAUSTIVE, **options))
         trials = store.trials_of(store.winners()[0].gpu, "doubling", vector(*faults).bucket) if result.winner else []
     return result, {Fault(trial.config["fault"]): trial for trial in trials}
 
@@ -70,9 +71,9 @@ def test_a_bucket_where_nothing_works_fails_with_the_reason_and_is_tried_again_n
 def test_under_a_budget_a_compile_that_hangs_holds_up_no_other_trial(db, monkeypatch):
     order, real = [], Compilers._compile
 
-    async def compile_(self, op, of, config):
+    async def compile_(self, op, of, config, gpu):
         if config.fault != Fault.HANGS_COMPILER:
-            return await real(self, op, of, config)
+            return await real(self, op, of, config, gpu)
         while len(order) < 2:  # Until both buckets have had their play-offs.
             await asyncio.sleep(0.05)
         return Outcome(Status.TIMEOUT, reason="hung")
@@ -82,7 +83,7 @@ def test_under_a_budget_a_compile_that_hangs_holds_up_no_other_trial(db, monkeyp
     monkeypatch.setattr(Store, "crown", lambda self, winner, deposed: order.append(winner))
     tasks = [Task(DOUBLING, vector(Fault.HANGS_COMPILER, Fault.NONE), 100), Task(DOUBLING, vector(Fault.NONE))]
     with Store(db, writable=True) as store:
-        results = sweep(tasks, TARGET, store, Options(deadline=time.monotonic() + 120))
+        results = sweep(tasks, [TARGET], store, Options(deadline=time.monotonic() + 120))
     assert [(result.state, result.trials) for result in results] == [(State.TUNED, 3), (State.TUNED, 2)]
 
 
@@ -103,13 +104,13 @@ def test_a_compiler_that_hangs_fails_or_aborts_is_replaced():
     of, gpu = vector(Fault.HANGS_COMPILER, Fault.DOES_NOT_COMPILE, Fault.ABORTS, Fault.NONE), KNOWN_GPUS["h100"]
 
     async def compile_all():
-        compilers = Compilers(gpu, timeout=20)
+        compilers = Compilers(HERE, timeout=20)
         try:
-            tasks = [compilers.compile(DOUBLING, of, config) for config in space(of, gpu)]
-            assert compilers.compile(DOUBLING, of, space(of, gpu)[0]) is tasks[0]
+            tasks = [compilers.compile(DOUBLING, of, config, gpu) for config in space(of, gpu)]
+            assert compilers.compile(DOUBLING, of, space(of, gpu)[0], gpu) is tasks[0]
             return await asyncio.gather(*tasks)
         finally:
-            await compilers.close()
+            await compilers.aclose()
 
     hung, refused, aborted, *good = asyncio.run(compile_all())
     assert (hung.status, hung.reason) == (Status.TIMEOUT, "while compiling: no answer in 20 s")
@@ -120,7 +121,7 @@ def test_a_compiler_that_hangs_fails_or_aborts_is_replaced():
 
 def test_a_problem_too_large_for_the_card_is_skipped_with_a_note(db):
     with Store(db, writable=True) as store:
-        [result] = sweep([Task(GEMM, problem(2**20, 2**20, 64))], TARGET, store, Options())
+        [result] = sweep([Task(GEMM, problem(2**20, 2**20, 64))], [TARGET], store, Options())
     assert result.state is State.SKIPPED
     assert "GiB" in result.note
 
@@ -130,6 +131,6 @@ def test_running_out_of_memory_skips_the_problem_and_no_other(db):
     # Its footprint counts one input and one output, and so looks as if it would fit.
     tasks = [Task(DOUBLING, vector(Fault.NONE, size=GPU.memory_bytes // 8)), Task(DOUBLING, vector(Fault.NONE))]
     with Store(db, writable=True) as store:
-        large, small = sweep(tasks, TARGET, store, Options())
+        large, small = sweep(tasks, [TARGET], store, Options())
     assert (large.state, small.state) == (State.SKIPPED, State.TUNED)
     assert "more than the card has free" in large.note

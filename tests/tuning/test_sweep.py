@@ -1,9 +1,7 @@
 """Stopping, resuming, retuning and upgrading, with real worker processes."""
 
-import contextlib
 import os
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
@@ -16,22 +14,17 @@ from autotune.tuning.options import Options, Sampler
 from autotune.tuning.sweep import State, sweep
 from autotune.workloads.task import Task
 from autotune_kernels.gemm.op import GEMM
-from support import SMALL, TARGET, eventually, problem, processes_marked, python, store_winners, winner
+from support import SMALL, TARGET, eventually, problem, processes_marked, python, sql, store_winners, winner
 from tuning_db import Store
-
-
-def query(db, statement):
-    with contextlib.closing(sqlite3.connect(db, timeout=30)) as connection, connection:
-        return connection.execute(statement).fetchall()
 
 
 def tune(db, *tasks, **options):
     with Store(db, writable=True) as store:
-        return sweep(tasks or [Task(GEMM, problem())], TARGET, store, Options(**options))
+        return sweep(tasks or [Task(GEMM, problem())], [TARGET], store, Options(**options))
 
 
 def repeats(db):
-    return query(db, "SELECT * FROM trials GROUP BY bucket, family, config HAVING count(*) > 1")
+    return sql(db, "SELECT * FROM trials GROUP BY bucket, family, config HAVING count(*) > 1")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
@@ -42,18 +35,18 @@ def test_a_stopped_sweep_keeps_its_trials_leaves_no_orphan_and_resumes(db, stop)
     process = subprocess.Popen(
         [sys.executable, *arguments], env=os.environ | {"TEST_MARKER": marker}, stderr=subprocess.PIPE
     )
-    kept = eventually(lambda: query(db, "SELECT * FROM trials"))
+    kept = eventually(lambda: sql(db, "SELECT * FROM trials"))
     assert len(processes_marked(marker)) > 1
     process.send_signal(stop)
     _, errors = process.communicate(timeout=30)
     assert process.returncode == (-stop if stop is signal.SIGKILL else 130)
     assert b"Traceback" not in errors
     eventually(lambda: not processes_marked(marker), seconds=10)
-    assert query(db, "SELECT count(*) FROM winners") < [(3,)]
+    assert sql(db, "SELECT count(*) FROM winners") < [(3,)]
 
     assert python(*arguments).returncode == 0
-    assert query(db, "SELECT * FROM trials")[: len(kept)] == kept
-    assert query(db, "SELECT count(*), (SELECT count(*) FROM winners), max(sweep_id) FROM trials") == [(36, 3, 1)]
+    assert sql(db, "SELECT * FROM trials")[: len(kept)] == kept
+    assert sql(db, "SELECT count(*), (SELECT count(*) FROM winners), max(sweep_id) FROM trials") == [(36, 3, 1)]
     assert not repeats(db)
 
 
@@ -82,15 +75,15 @@ def test_a_finished_bucket_is_left_alone_until_retuned_and_then_its_winner_defen
     [retuned] = tune(db, trials=5, retune=True)
     assert retuned.trials == 6
     assert first.winner.config in [finalist["config"] for finalist in retuned.winner.finalists]
-    assert query(db, "SELECT sweep_id FROM winners") == [(2,)]
+    assert sql(db, "SELECT sweep_id FROM winners") == [(2,)]
 
 
 def test_a_stopped_retune_does_not_start_over(db):
     tasks = [Task(GEMM, problem(m)) for m in (16, 32)]
     store_winners(db, *(winner(task.problem) for task in tasks))
     tune(db, *tasks, trials=2, retune=True)
-    query(db, "UPDATE sweeps SET finished_at = NULL")
-    query(db, "UPDATE winners SET sweep_id = NULL WHERE bucket LIKE '%m=25..32%'")
+    sql(db, "UPDATE sweeps SET finished_at = NULL")
+    sql(db, "UPDATE winners SET sweep_id = NULL WHERE bucket LIKE '%m=25..32%'")
     results = tune(db, *tasks, trials=2, retune=True)
     assert [result.state for result in results] == [State.KEPT, State.TUNED]
     assert not repeats(db)
@@ -100,13 +93,13 @@ def test_a_stopped_retune_does_not_start_over(db):
 def test_after_an_upgrade_only_the_old_finalists_are_timed(db, change):
     [fresh] = tune(db, trials=16)
     for table in ("winners", "trials"):
-        query(db, f"UPDATE {table} SET {change}")
+        sql(db, f"UPDATE {table} SET {change}")
     [renewed] = tune(db, trials=16)
     assert renewed.state is State.RETIMED
     assert 0 < renewed.trials < fresh.trials / 4
     old = [finalist["config"] for finalist in fresh.winner.finalists]
     assert all(finalist["config"] in old for finalist in renewed.winner.finalists)
-    assert query(db, "SELECT count(*) FROM winners") == [(2,)]
+    assert sql(db, "SELECT count(*) FROM winners") == [(2,)]
 
 
 def test_old_finalists_that_are_no_longer_configs_mean_a_full_search(db):

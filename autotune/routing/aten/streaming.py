@@ -54,6 +54,9 @@ class StreamingKernels:
             self._library, self.away = None, True
 
     def notice(self, operand: Tensor) -> None:
+        """Every product of an eager decode step pays for this, so the usual answer comes first."""
+        if operand.numel() < LARGE and threading.get_ident() == self._caller and not self._is_capturing():
+            return
         if self._is_alone() and self._is_worth_it(operand) and self.away:
             self.enter()
 

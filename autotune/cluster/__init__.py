@@ -1,0 +1,1 @@
+"""Sweeping on Ray. The search and the database stay with the driver: a node only lends its processes."""

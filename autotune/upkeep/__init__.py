@@ -1,0 +1,1 @@
+"""Behind the commands that ship databases and look after them."""

@@ -1,0 +1,139 @@
+"""`check`, `compile` and `doctor`, and a database that changes under a running program."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+import autotune as package
+from autotune import dispatch
+from autotune.routing import catalog
+from autotune.tuning import targets
+from autotune_kernels import devices
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import GPU, SMALL, assert_product, needs_gpu, problem, python, randn, runs, store_winners, winner
+from tuning_db import codec
+
+H100, A100 = KNOWN_GPUS["h100"], KNOWN_GPUS["a100"]
+OUTSIDE = replace(SMALL, block_m=2**20)
+
+
+@pytest.fixture
+def attach(monkeypatch):
+    def attach(*cards):
+        monkeypatch.setattr(devices, "INTERPRETING", False)
+        monkeypatch.setattr(devices, "attached", lambda: [*cards])
+        monkeypatch.setattr(targets.subprocess, "run", lambda *_, **__: type("Listed", (), {"stdout": ""}))
+        monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: type("Card", (), {"uuid": "0"}))
+
+    attach()
+    return attach
+
+
+def test_check_exits_1_for_missing_and_stale_buckets_only(autotune, db, tmp_path, attach):
+    rows = {1: {}, 2: {"torch_us": 1.0}, 3: {"triton": "3.5"}, 4: {"fingerprint": "0"}, 6: {"config": OUTSIDE}}
+    store_winners(db, *(winner(problem(m, layout="NT"), gpu=A100, **row) for m, row in rows.items()))
+
+    def check(sizes, *options):
+        (tmp_path / "work.csv").write_text("m,n,k,dtype\n" + "".join(f"{m},64,64,fp16\n" for m in sizes))
+        return autotune("check", tmp_path / "work.csv", *options)
+
+    passed = check([1, 2])
+    assert (passed.code, passed.out, "2 of 2 buckets tuned" in passed.err) == (0, "", True)
+    failed = check([*rows, 8], "--gpu", "a100")
+    assert failed.code == 1
+    assert re.findall(r"m=(\d).* 1 +(missing|stale: \w+ \w+)", failed.out) == [
+        ("3", "stale: it was"),
+        ("4", "stale: the pointer"),
+        ("5", "stale: its config"),
+        ("7", "missing"),
+    ]
+    assert [check([1], "--gpu", name).code for name in ("h100", "tpu")] == [1, 2]
+    assert check([1], "--invariant").code == 1
+    attach(H100)
+    assert (check([1]).code, check([1], "--gpu", "a100").code) == (1, 0)
+
+
+def test_compile_builds_each_card_s_winners_and_passes_the_rest_by(autotune, db, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    store_winners(db, winner(gpu=A100, triton="3.5"), winner(gpu=A100, op="theirs"), winner(problem(1), gpu=A100))
+    store_winners(db, winner(problem(1), gpu=H100), winner(problem(2), OUTSIDE, gpu=H100))
+    before = db.read_bytes()
+
+    def built():
+        return sorted(re.search(r"\.target (\w+)", each.read_text())[1] for each in tmp_path.glob("cache/*/*.ptx"))
+
+    result = autotune("compile", "--gpu", "a100")
+    assert (result.code, built()) == (0, ["sm_80"])
+    assert re.search("compiled 1 winner .*1 bucket with only stale .*1 winner of your own", result.err, re.DOTALL)
+    result = autotune("compile", "--gpu", "h100")
+    assert (result.code, built()) == (1, ["sm_80", "sm_90a"])
+    assert "failed gemm m=2 n=64 k=64 fp16 NN: its config is outside" in result.err
+    assert (autotune("compile", "--gpu", "l4").code, db.read_bytes()) == (2, before)
+
+
+@needs_gpu
+def test_after_compiling_with_no_gpu_a_process_with_one_compiles_nothing(db, tmp_path):
+    store_winners(db, winner())
+    environment = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "AUTOTUNE_DB": str(db)}
+    assert python("-m", "autotune", "compile", CUDA_VISIBLE_DEVICES="", **environment).returncode == 0
+    binaries = set(tmp_path.glob("cache/*/*.cubin"))
+    loaded = python("-c", "from autotune import dispatch; print(dispatch.warmup())", **environment)
+    assert int(loaded.stdout) == len(binaries) > 0
+    assert set(tmp_path.glob("cache/*/*.cubin")) == binaries
+
+
+def remedies(result):
+    return dict(re.findall(r"^\S+ +(.*)\n +-> (.*)", result.out, re.MULTILINE))
+
+
+def test_doctor_says_what_to_do_about_each_problem(autotune, db, attach):
+    fresh = autotune("doctor")
+    assert (fresh.code, db.exists()) == (0, False)
+    assert "autotune sweep" in remedies(fresh)[f"{db} does not exist"]
+    assert re.search(r"torch \d.*Triton \d.*\ngpu +none: ", fresh.out, re.DOTALL)
+
+    attach(H100, H100, A100)
+    now = targets.HERE.torch
+    rows = [{"torch": now}, {"torch": now, "noisy": True, "torch_us": 1.0}, {"triton": "3.5"}, {"torch": "1.0.0"}]
+    store_winners(db, *(winner(problem(m), gpu=H100, **row) for m, row in enumerate(rows, 1)))
+    result = autotune("doctor")
+    assert "2 x h100-80gb-hbm3 (sm90, 132 SMs, 80 GiB)" in result.out
+    assert "3 usable winners, 2 ahead of PyTorch; 0 of the default workload's" in result.out
+    assert [fact.split(" ", 3)[:3] for fact in remedies(result)] == [
+        ["1", "bucket", "with"],
+        ["1", "play-off", "too"],
+        ["1", "winner", "raced"],
+        ["no", "winners,", "so"],
+    ]
+
+
+def test_a_running_program_reloads_a_database_that_was_replaced(autotune, db, tmp_path):
+    live, a, b = tmp_path / "live.db", randn(64, 64), randn(64, 64)
+    store_winners(db, winner(problem(8)))
+    autotune("export", "-o", live)
+    dispatch.configure(db=live)
+    store_winners(db, winner())
+    with package.enable():
+        with runs(torch=2):
+            a @ b
+            autotune("export", "-o", live)
+            a @ b
+        dispatch.configure()
+        with runs(tuned=2):
+            products = dispatch.matmul(a, b), a @ b
+    for each in products:
+        assert_product(each, a, b)
+
+
+def test_a_first_call_reads_a_bounded_number_of_rows(db, monkeypatch):
+    monkeypatch.setattr(catalog, "SAMPLE", 4)
+    monkeypatch.setattr(catalog, "CROWD", 8)
+    store_winners(db, *(replace(winner(torch_us=1.0), bucket=f"{problem().bucket} {each}") for each in range(100)))
+    decoded, real = [], codec.decoded
+    monkeypatch.setattr(codec, "decoded", lambda *row: decoded.append(row) or real(*row))
+    dispatch.configure(db=db)
+    with package.enable(), runs(torch=1):
+        randn(64, 64) @ randn(64, 64)
+    assert 0 < len(decoded) <= 16
+    assert decoded[0][1].name == GPU.name

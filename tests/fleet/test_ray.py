@@ -1,0 +1,122 @@
+"""`sweep --ray`, against real clusters whose nodes run the interpreter."""
+
+import contextlib
+import importlib.util
+import ipaddress
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from autotune.cluster.survey import Survey
+from autotune.validity import TRITON
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import GPU, eventually, needs_gpu, processes_marked, python, sql, store_winners
+from support.cluster import ENVIRONMENT, LOOPBACK, Cluster
+
+needs_ray = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs Ray")
+
+SWEEP = "-m", "autotune", "sweep"
+LAPTOP = ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+ANOTHER_TRITON = """
+import sys
+if "autotune.tuning.process" in " ".join(sys.orig_argv):
+    import triton
+    triton.__version__ = "3.99.0"
+"""
+
+
+@pytest.fixture
+def cluster():
+    with contextlib.closing(Cluster()) as started:
+        yield started
+
+
+def addresses(pids):
+    """Of both ends of the processes' sockets."""
+    import psutil
+
+    ends = [end for each in psutil.net_connections() if each.pid in pids for end in (each.laddr, each.raddr) if end]
+    return {ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for end in ends}
+
+
+@needs_ray
+def test_a_node_is_killed_in_mid_sweep_and_the_other_finishes_its_buckets(cluster, db):
+    node, shapes = cluster.add_node(), [f"--shape={shape}" for shape in ("64x64x128", "64x128x64", "128x64x64")]
+    store_winners(db)
+    command = [sys.executable, *SWEEP, *shapes, "--trials=12", f"--ray={cluster.client_address}", f"--db={db}"]
+    with subprocess.Popen(command, env=os.environ | LAPTOP, stderr=subprocess.PIPE, text=True) as driver:
+        eventually(lambda: sql(db, "SELECT count(DISTINCT bucket) FROM trials") >= [(2,)] or driver.poll() is not None)
+        in_use = addresses({driver.pid, *processes_marked(cluster.head), *processes_marked(node)})
+        cluster.kill(node)
+        errors = driver.communicate(timeout=200)[1]
+    assert driver.returncode == 0, errors
+    assert f"cpu-interpreter with Triton {TRITON}: 2 workers" in errors
+    assert errors.count("The other workers take its buckets") == 1
+    assert "Traceback" not in errors
+    trials = "SELECT count(*), count(DISTINCT family || config), min(status), max(status) FROM trials GROUP BY bucket"
+    assert sql(db, trials) == [(12, 12, "ok", "ok")] * 3
+    assert sql(db, "SELECT count(*) FROM winners") == [(3,)]
+    assert in_use
+    assert all(each.is_loopback for each in in_use)
+
+
+@needs_ray
+def test_results_are_filed_under_the_node_s_triton_and_a_missing_gpu_is_an_error(cluster, db, tmp_path):
+    def sweep(*options):
+        return python(
+            *SWEEP, "--shape=16x16x16", "--trials=2", f"--ray={cluster.address}", f"--db={db}", *options, **LAPTOP
+        )
+
+    (tmp_path / "sitecustomize.py").write_text(ANOTHER_TRITON)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    cluster.add_node(gpus=1, PYTHONPATH=path)
+    refused = sweep("--gpu=a100")
+    assert (refused.returncode, db.exists()) == (2, False)
+    assert refused.stderr.startswith("error: no free GPU in the cluster matches --gpu a100: node ")
+
+    assert sweep("--gpu=cpu-interpreter").returncode == 0
+    for table in ("winners", "trials"):
+        assert set(sql(db, f"SELECT triton FROM {table}")) == {(TRITON,), ("3.99",)}
+
+
+@needs_ray
+@needs_gpu
+def test_a_driver_with_no_gpu_sweeps_on_a_node_s(cluster, db):
+    cluster.add_node(gpus=1)
+    options = f"--gpu={GPU.name}", f"--ray={cluster.client_address}", f"--db={db}"
+    result = python(*SWEEP, "--shape=16x768x3072", "--trials=4", *options, **LAPTOP)
+    assert result.returncode == 0, result.stderr
+    assert sql(db, "SELECT name, torch_us > 0 FROM winners JOIN gpus ON gpus.id = gpu_id") == [(GPU.name, 1)]
+
+
+@needs_ray
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [("ray://{}", "refused"), ("{}", "refused"), ("local", "an address is"), ("http://{}", "an ad")],
+)
+def test_an_address_where_no_cluster_is(autotune, db, address, cause):
+    with socket.socket() as deaf:
+        deaf.bind((LOOPBACK, 0))
+        result = autotune("sweep", "--ray", address.format(f"{LOOPBACK}:{deaf.getsockname()[1]}"))
+    assert (result.code, db.exists()) == (2, False)
+    assert result.err.startswith("error: cannot connect to Ray at ")
+    assert cause in result.err
+
+
+def test_without_ray_the_error_names_the_extra(autotune, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    result = autotune("sweep", "--ray", "auto")
+    assert (result.code, "[ray]" in result.err) == (2, True)
+
+
+def test_which_nodes_are_left_out():
+    a100 = Survey.here()._replace(card=KNOWN_GPUS["a100"])
+    assert [a100.objection(query, interpreted=False) for query in (None, "A100", "a100 sxm4")] == [None] * 3
+    assert a100.objection("a10", interpreted=False) == "its GPU is a100-sxm4-80gb"
+    assert "older than" in a100._replace(card=replace(a100.card, capability=75)).objection(None, interpreted=False)
+    assert "no CUDA device" in a100._replace(card=None).objection(None, interpreted=False)
+    assert "another version" in a100._replace(kernels={}).objection("a100", interpreted=False)

@@ -1,0 +1,68 @@
+"""A machine with no processes, whose workers answer at once with made-up times."""
+
+import asyncio
+import itertools
+import zlib
+
+from autotune.tuning import bench, ceilings
+from autotune.tuning.bench import Bench
+from autotune.tuning.child import LostError, Outcome
+from autotune.tuning.hosts import Host
+from autotune.tuning.targets import Target
+from autotune.validity import TRITON
+from autotune_kernels.gpu import KNOWN_GPUS
+from tuning_db import Status
+
+RATES = {"bf16": 7e14, "copy": 3e12}
+
+
+class Machine:
+    """It is lost once it has run `lifetime` trials."""
+
+    def __init__(self, triton=TRITON, torch="2.11.0", lifetime=None):
+        self.host, self.lifetime = Host("a scripted node", triton, torch, 4, self._child), lifetime
+        self.trials = []
+        """Each one's device and bucket."""
+
+    def targets(self, *cards):
+        return [Target(KNOWN_GPUS[name], index, self.host) for index, name in enumerate(cards)]
+
+    def _child(self, environment, set_up):
+        return _Child(self)
+
+
+class _Child:
+    def __init__(self, machine):
+        self._machine, self._place = machine, None
+
+    def start(self):
+        return self
+
+    async def call(self, function, *args, timeout):
+        await asyncio.sleep(0)
+        machine = self._machine
+        if machine.lifetime is not None and len(machine.trials) >= machine.lifetime:
+            raise LostError("a scripted node was lost")
+        if function is bench.load:
+            self._place = args[3], args[1].bucket
+            return True
+        if function is bench.run:
+            return self._run(*args)
+        return RATES if function is ceilings.measure else None
+
+    def _run(self, method, subject, *more):
+        if method is Bench.trial:
+            self._machine.trials.append(self._place)
+            return Outcome(Status.OK, _time_us(subject))
+        if method is Bench.race:
+            return [[*itertools.repeat(_time_us(each), *more)] for each in subject], [30.0] * more[0]
+        return 10.0, 15.0
+
+    def kill(self):
+        pass
+
+    close = kill
+
+
+def _time_us(config):
+    return 10 + zlib.crc32(str(config).encode()) % 1000 / 100

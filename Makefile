@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO := build/demo
 
-.PHONY: run test lint test-kernels wheel
+.PHONY: run test lint test-kernels test-install wheel
 
 run: $(READY)
 	$(BIN)/autotune sweep --db $(DEMO)/tuning.db
@@ -30,6 +30,9 @@ test-kernels: $(READY)
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/triton '$(TRITON)'
 	test -d $(VENV)/lib/*/site-packages/$$(basename build/triton/triton-*.dist-info) || \
 		PYTHONPATH=build/triton $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/kernels
+
+test-install:
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' .ci/install
 
 wheel: $(READY)
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .

@@ -38,8 +38,8 @@ def autotune(monkeypatch, capsys, db):
     """Runs a command in this process, on the test's database unless it names another or takes none."""
     from autotune import cli
 
-    def run(*args):
-        database = [] if args[0] in ("workload", "diff") or "--db" in args else ["--db", db]
+    def run(*args, own_db=True):
+        database = ["--db", db] if own_db and args[0] not in ("workload", "diff") and "--db" not in args else []
         monkeypatch.setattr(sys, "argv", ["autotune", *map(str, (*args, *database))])
         monkeypatch.setattr(signal, "signal", lambda *_: None)
         with pytest.raises(SystemExit) as exit_:

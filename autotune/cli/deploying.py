@@ -70,7 +70,7 @@ def compile_(gpu: GpuName = None, db: Database = None) -> None:
 
     Needs no GPU, so it can run while an image is built. Exits 1 if a winner does not compile.
 
-    Example: TRITON_CACHE_DIR=/opt/triton autotune compile --gpu h100
+    Example: autotune compile --gpu h100
     """
     from autotune import layers
     from autotune.settings import databases

@@ -5,13 +5,13 @@ tree or of the tokens, which differ between Pythons. So this hashes the text, le
 """
 
 import ast
+import functools
 import hashlib
 import inspect
-import io
 import textwrap
 import tokenize
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import triton.language as tl
 from triton.runtime.jit import JITCallable, KernelInterface
@@ -29,8 +29,9 @@ def fingerprint(function: Callable[..., Any]) -> str:
     while pending:
         current = pending.pop()
         if current not in sources:
-            sources[current] = _bare(textwrap.dedent(inspect.getsource(current)))
-            pending += _dependencies(current)
+            lines, definition = _definition(current)
+            sources[current] = _bare(lines, definition)
+            pending += _dependencies(current, definition)
     return _digest(sorted(sources.values()))
 
 
@@ -38,9 +39,22 @@ def _unwrapped(function: Any) -> Any:
     return function.fn if isinstance(function, _JITTED) else function
 
 
-def _dependencies(function: Callable[..., Any]) -> list[Callable[..., Any]]:
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    named = [function.__globals__.get(node.id) for node in ast.walk(tree) if isinstance(node, ast.Name)]
+def _definition(function: Callable[..., Any]) -> tuple[list[str], ast.FunctionDef]:
+    """Its file's lines, and its place there. A first call waits for this, and `inspect.getsource` is far slower."""
+    lines, index = inspect.findsource(function)
+    definitions = (node for node in ast.walk(_parsed("".join(lines))) if isinstance(node, ast.FunctionDef))
+    return lines, next(each for each in definitions if _first_line(each) == index + 1)
+
+
+_parsed = functools.lru_cache(maxsize=32)(ast.parse)
+
+
+def _first_line(definition: ast.FunctionDef) -> int:
+    return min([definition.lineno, *(each.lineno for each in definition.decorator_list)])
+
+
+def _dependencies(function: Callable[..., Any], definition: ast.FunctionDef) -> list[Callable[..., Any]]:
+    named = [function.__globals__.get(node.id) for node in ast.walk(definition) if isinstance(node, ast.Name)]
     return [
         _unwrapped(value)
         for value in named
@@ -52,18 +66,19 @@ def _package(function: Callable[..., Any]) -> str:
     return function.__module__.partition(".")[0]
 
 
-def _bare(source: str) -> str:
+def _bare(file: Sequence[str], definition: ast.FunctionDef) -> str:
     """The source without comments, docstring and blank lines."""
-    lines = source.splitlines()
-    for token in tokenize.generate_tokens(io.StringIO(source).readline):
-        if token.type == tokenize.COMMENT:
-            row, column = token.start
-            lines[row - 1] = lines[row - 1][:column]
-    definition = ast.parse(source).body[0]
-    if isinstance(definition, ast.FunctionDef) and ast.get_docstring(definition):
+    first = _first_line(definition)
+    lines = list(file[first - 1 : definition.end_lineno])
+    if any("#" in line for line in lines):
+        for token in tokenize.generate_tokens(functools.partial(next, iter([*lines]), "")):
+            if token.type == tokenize.COMMENT:
+                row, column = token.start
+                lines[row - 1] = lines[row - 1][:column]
+    if ast.get_docstring(definition):
         docstring = definition.body[0]
-        del lines[docstring.lineno - 1 : docstring.end_lineno]
-    return "\n".join(line.rstrip() for line in lines if line.strip())
+        del lines[docstring.lineno - first : (docstring.end_lineno or 0) - first + 1]
+    return textwrap.dedent("\n".join(line.rstrip() for line in lines if line.strip()))
 
 
 def jitted_fingerprint(function: Any, *more: object) -> str:
@@ -78,11 +93,12 @@ def jitted_fingerprint(function: Any, *more: object) -> str:
         if current in seen or _package(current) == "triton":
             continue
         seen.add(current)
-        source = _bare(source_of(jitted))
-        parts.add(source)
+        source = source_of(jitted)
+        [definition] = cast(list[ast.FunctionDef], ast.parse(source).body)
+        parts.add(_bare(source.splitlines(keepends=True), definition))
         own = dict.fromkeys(current.__code__.co_varnames)
         scope = current.__globals__ | inspect.getclosurevars(current).nonlocals | own
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.walk(definition):
             value = _resolved(node, scope)
             value = value.value if (constant := isinstance(value, tl.constexpr)) else value
             if isinstance(value, _JITTED):

@@ -113,6 +113,10 @@ class Subject(ABC, Generic[P, C]):
     def fingerprints(self) -> Mapping[str, str]:
         """By family."""
 
+    def fingerprint(self, family: str) -> str | None:
+        """None for a family that it does not have."""
+        return self.fingerprints.get(family)
+
     @abstractmethod
     def problem(self, fields: Mapping[str, Any]) -> P:
         """Read a stored problem. Raises ValueError if it is none."""

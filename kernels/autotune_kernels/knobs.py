@@ -20,7 +20,7 @@ class Knobs:
     def read(cls, family: str, knobs: Mapping[str, Any]) -> Self:
         try:
             config = cls(family, **knobs)
-            if are_counts(*config.knobs.values()):
+            if isinstance(family, str) and are_counts(*config.knobs.values()):
                 return config
         except TypeError:
             pass

@@ -200,3 +200,13 @@ def test_clamp_and_max_keep_nan(compiled, name):
             ptx = compiled(task.problem, config, KNOWN_GPUS[name], task.op).ptx
             assert "max.NaN.f32" in ptx
             assert not re.search(r"(max|min)\.f32", ptx)
+
+
+def test_the_plain_triton_families_compile_for_amd():
+    product, total = pointwise("mul", "dense row", 64, 4096, "bf16"), reduction("sum", 1, 64, 4096, "bf16")
+    with contextlib.closing(Process(NO_GPU)) as process:
+        assembly = calling(process, compiling.for_amd)
+        assert "v_mfma" in assembly(GEMM, problem(512, 512, 512, "bf16"), replace(POINTER, split_k=2), A100)
+        for task, family in [(product, "flat"), (product, "tile"), (total, "rows")]:
+            config = task.op.families[family].space(task.problem, A100)[0]
+            assert "gfx942" in assembly(task.op, task.problem, config, A100)

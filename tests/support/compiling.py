@@ -111,3 +111,12 @@ def scale(x_ptr, n, factor, BLOCK: tl.constexpr, step=1, EVEN: tl.constexpr = Fa
 def _parameter_sizes(ptx):
     signature = ptx[ptx.index(".entry") :].split(")")[0]
     return [128 if "[128]" in line else 8 if "64" in line.split()[1] else 4 for line in signature.splitlines()[1:]]
+
+
+def for_amd(op, problem, config, gpu):
+    """The assembly for an MI300, of a call that was planned for `gpu`. No launch takes this path."""
+    call, target = op.call(problem, config, gpu), GPUTarget("hip", "gfx942", 64)
+    driver = {"get_current_device": lambda: "gfx942", "get_current_stream": lambda _: 0}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: target))
+    options = {"num_warps": call.warps, "num_stages": call.stages, "grid": (call.programs,), "warmup": True}
+    return call.kernel.run(*filled(call.arguments), **call.constants, **options).asm["amdgcn"]

@@ -103,9 +103,8 @@ def test_after_an_upgrade_only_the_old_finalists_are_timed(db, change):
 
 
 def test_old_finalists_that_are_no_longer_configs_mean_a_full_search(db):
-    store_winners(
-        db, winner(triton="3.5", config=replace(SMALL, block_m=3), finalists=[{"family": "gone", "config": {}}, 7])
-    )
+    finalists = [{"family": "gone", "config": {}}, 7, {"family": {}, "config": SMALL.knobs}]
+    store_winners(db, winner(triton="3.5", config=replace(SMALL, block_m=3), finalists=finalists))
     [result] = tune(db, trials=5)
     assert (result.state, result.trials) == (State.TUNED, 5)
 

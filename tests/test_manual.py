@@ -1,0 +1,165 @@
+"""The manual's examples run, and its links lead somewhere.
+
+Commands run for real, but on a scripted H100, and on the first two buckets of any workload.
+"""
+
+import contextlib
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import autotune as package
+from autotune.cli import sweeping
+from autotune.tuning import precompile, targets
+from autotune.tuning.options import Options, Sampler
+from autotune.tuning.sweep import State, sweep
+from autotune.workloads import presets, request
+from autotune.workloads.files import read_workload
+from autotune.workloads.recording import write_recording
+from autotune.workloads.task import bucketed
+from autotune_kernels.gpu import KNOWN_GPUS
+from support import DEVICE, ROOT, sql
+from support.scripted import Machine
+from tuning_db import Store
+
+PAGES = [ROOT / "README.md", ROOT / "reports/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC = (ROOT / "tests/public.txt").read_text().splitlines()
+NOT_OURS = ("pip ", "ray ", "#")
+LISTING = re.compile(r"^dispatch\.(\w+)(\(.*\))(?: *#.*)?$", re.MULTILINE)
+
+
+def blocks(*languages):
+    found = [(page, re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)) for page in PAGES]
+    return [(page, text) for page, own in found for language, text in own if language in languages]
+
+
+def each_block(*languages):
+    return pytest.mark.parametrize("text", [pytest.param(text, id=page.stem) for page, text in blocks(*languages)])
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    package.disable()
+
+
+@each_block("python")
+def test_python(text, tmp_path):
+    if "import " not in text:  # A list of signatures.
+        listed = LISTING.findall(text)
+        assert len(listed) == len(text.splitlines())
+        for name, parameters in listed:
+            assert f"autotune.dispatch.{name}{parameters}".replace('"', "'") in PUBLIC
+        return
+    (script := tmp_path / "example.py").write_text(text.replace('"cuda"', repr(str(DEVICE))))
+    runpy.run_path(script)
+    for trace in tmp_path.glob("trace*"):
+        assert read_workload(trace, lambda _: None)
+
+
+@each_block("csv", "json")
+def test_workload_files(text, tmp_path):
+    (tmp_path / "work").write_text(text)
+    assert read_workload(tmp_path / "work", lambda _: None)
+
+
+@each_block("sql")
+def test_queries(text, db):
+    shutil.copy(ROOT / "tests/database/released/database-2.db", db)
+    sql(
+        db,
+        "UPDATE trials SET op = 'rmsnorm', status = 'crashed', time_us = NULL WHERE id = (SELECT max(id) FROM trials)",
+    )
+    before = sql(db, "SELECT count(*) FROM trials")
+    assert sql(db, text) or sql(db, "SELECT count(*) FROM trials") < before
+
+
+@pytest.fixture
+def shell(autotune, db, tmp_path, monkeypatch):
+    """Runs a line, among the files that the manual speaks of."""
+    machine, few = Machine(), presets.default_workload()[:2]
+    monkeypatch.setattr(targets, "attached_targets", lambda: machine.targets("h100"))
+    monkeypatch.setattr(request, "bucketed", lambda tasks: bucketed(tasks)[:2])
+    monkeypatch.setattr(precompile, "HERE", machine.host)
+    monkeypatch.setattr(sweeping, "other_processes", lambda _: 0)
+    monkeypatch.setattr(Options, "allowance", lambda *_: 2)
+    monkeypatch.setattr("autotune.upkeep.diagnosis.other_processes", lambda _: 0)
+    cluster = lambda *_: contextlib.nullcontext(machine.targets("a100"))  # noqa: E731
+    monkeypatch.setattr("autotune.cluster.discovery.cluster_targets", cluster)
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+
+    for name in ("work.json", "work-0.json", "trace.json.gz", "shapes.csv"):
+        write_recording(tmp_path / name, few)
+    for name in ("job-0.db", "job-1.db", db.name):
+        autotune("sweep", "work.json", "--db", name)
+    for name in ("winners.jsonl", "old.jsonl"):
+        autotune("export", "-o", name)
+    (tmp_path / "serve.py").write_text("import torch; torch.ones(8, 8) @ torch.ones(8, 8)")
+    (tmp_path / "my-model").mkdir()
+    sizes = '"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4'
+    (tmp_path / "my-model/config.json").write_text(f'{{"model_type": "llama", "vocab_size": 100, {sizes}}}')
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    for published in ROOT.glob("reports/*/winners.jsonl"):
+        (folder := Path("reports", published.parent.name)).mkdir(parents=True)
+        header, card, *winners = published.read_text().splitlines(keepends=True)
+        (folder / published.name).write_text(re.sub(r', "digest": "\S+"', "", header) + card + "".join(winners[:2]))
+
+    def run(line):
+        words = shlex.split(os.path.expandvars(line), comments=True)
+        words = [str(each) for word in words for each in (sorted(Path().glob(word)) if "*" in word else [word])]
+        with monkeypatch.context() as patch:
+            patch.setenv("AUTOTUNE_DB", str(db))
+            while "=" in words[0]:
+                patch.setenv(*words.pop(0).split("="))
+            if words[0] == "python":  # A benchmark, which needs a GPU.
+                flags = re.findall(r'"--(?:no-)?([\w-]+)"', Path(words[1]).read_text())
+                assert set(re.findall(r"--(?:no-)?([\w-]+)", " ".join(words))) <= set(flags)
+            else:
+                result = autotune(*[sys.executable if each == "python" else each for each in words[1:]], own_db=False)
+                assert (words[0], result.code) == ("autotune", 0), f"{line}\n{result.err}"
+
+    return run
+
+
+@pytest.mark.parametrize("page", dict(blocks("sh")), ids=lambda page: f"{page.parent.name}-{page.stem}")
+def test_commands(page, shell):
+    lines = [line for each, text in blocks("sh") if each == page for line in text.splitlines()]
+    for line in (each for each in lines if not each.startswith(NOT_OURS)):
+        shell(line)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("reports/h*/**/README.md")], ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", prose(page))):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_published_winners_serve_their_triton_and_are_re_timed_under_another(autotune, db, card):
+    """If this fails after a change to a kernel, sweep on the card and publish again."""
+    assert autotune("merge", ROOT / "reports" / KNOWN_GPUS[card].name / "winners.jsonl").code == 0
+    tasks, options = bucketed(presets.default_workload()), Options(Sampler.RANDOM)
+    with Store(db, writable=True) as store:
+        assert {each.state for each in sweep(tasks, Machine("3.6").targets(card), store, options)} == {State.KEPT}
+        results = sweep(tasks[::100], Machine("3.99").targets(card), store, options)
+        assert {each.state for each in results} == {State.RETIMED}
+        [example] = [each for each in store.winners() if each.bucket == "m=13..16 n=768 k=3072 bf16 NT"]
+    assert example.beats_torch_eagerly  # The README's.

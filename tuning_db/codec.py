@@ -7,6 +7,7 @@ anything, so every record that is read is checked here.
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from types import GenericAlias
 from typing import Any, TypeVar, get_origin, get_type_hints
@@ -31,6 +32,7 @@ _TYPES: dict[type, dict[str, Any]] = {
     }
     for kind in (GpuRecord, Trial, Winner)
 }
+_DATE = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?", re.ASCII)
 _MOST = 2**62
 _LEAST = {"capability": 0, "spread": 0, "torch_spread": 0}
 _LEAST_OTHERWISE = 1e-6
@@ -59,6 +61,8 @@ def checked(kind: type[T], values: Mapping[str, Any]) -> T:
             type(value) in (int, float) and not _LEAST.get(name, _LEAST_OTHERWISE) <= value < _MOST
         ):
             raise ValueError(f"{name} is {value!r:.40}")
+    if "measured_at" in values and not _DATE.fullmatch(values["measured_at"]):  # It settles conflicts, as text.
+        raise ValueError(f"measured_at is {values['measured_at']!r:.40}")
     return kind(**values)
 
 

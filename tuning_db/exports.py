@@ -5,7 +5,8 @@ Both are made from the same sorted lines, so they have one digest, and equal win
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,9 @@ class Export:
 
     @property
     def digest(self) -> str:
-        return _digest(self._lines)
+        """Less the calls, which a sweep updates though it changes no winner."""
+        text = "\n".join(re.sub(r', "calls": \d+}$', "}", line) for line in self._lines)
+        return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
 
     def json_lines(self) -> bytes:
         header = json.dumps({"format": FORMAT, "version": VERSION, "digest": self.digest})
@@ -50,6 +53,12 @@ class Export:
         with Store.in_memory(path) as store:
             absorb(store, self._winners, (), self._ceilings)
             return store.serialised()
+
+
+def is_export(path: Path) -> bool:
+    """In JSON Lines, sound or not."""
+    with path.open("rb") as file:
+        return f'"{FORMAT}"'.encode() in file.read(256)
 
 
 def open_any(path: Path) -> Store:
@@ -67,10 +76,6 @@ def open_any(path: Path) -> Store:
 
 def _line(gpu: GpuRecord, **rest: Any) -> str:
     return json.dumps(dict(zip(_IDENTITY, gpu, strict=False)) | rest)
-
-
-def _digest(lines: Sequence[str]) -> str:
-    return "sha256:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 def _parsed(path: Path) -> tuple[list[Winner], Ceilings]:

@@ -75,6 +75,9 @@ MIGRATIONS = [
     """
     ALTER TABLE winners ADD COLUMN calls INTEGER NOT NULL DEFAULT 1;
 
+    DROP INDEX trials_by_bucket;
+    CREATE INDEX trials_by_bucket ON trials (gpu_id, op, bucket, measured_at);
+
     CREATE TABLE ceilings (
         gpu_id     INTEGER NOT NULL REFERENCES gpus (id),
         kind       TEXT NOT NULL,

@@ -1,6 +1,7 @@
 """The queries."""
 
 import contextlib
+import math
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,7 +22,9 @@ from tuning_db.connection import (
 )
 from tuning_db.records import Ceilings, GpuRecord, Measurement, Trial, Winner
 
-_TABLES = {Trial: "trials", Winner: "winners"}
+BATCH = 2000
+
+_TABLES: dict[type, str] = {Trial: "trials", Winner: "winners"}
 _GPU = ", ".join(GpuRecord._fields)
 _ON_GPU = "name = ? AND capability = ? AND sms = ?"
 _IN_BUCKET = f"{_ON_GPU} AND op = ? AND bucket = ?"
@@ -58,35 +61,38 @@ class Store:
 
     def winners(self) -> list[Winner]:
         """All of them, stale ones too, the newest first."""
-        return [*self._select(Winner, f"true {_NEWEST_FIRST}")]
+        return self._select(Winner, f"true {_NEWEST_FIRST}")
 
     def winners_of(self, gpu: GpuRecord, op: str, bucket: str) -> list[Winner]:
         """One for each Triton version and fingerprint that the bucket was tuned with, the newest first."""
-        return [*self._select(Winner, f"{_IN_BUCKET} {_NEWEST_FIRST}", [*gpu[:3], op, bucket])]
+        return self._select(Winner, f"{_IN_BUCKET} {_NEWEST_FIRST}", [*gpu[:3], op, bucket])
 
     def winners_on(self, gpu: GpuRecord, op: str) -> list[Winner]:
-        return [*self._select(Winner, f"{_ON_GPU} AND op = ? {_NEWEST_FIRST}", [*gpu[:3], op])]
+        return self._select(Winner, f"{_ON_GPU} AND op = ? {_NEWEST_FIRST}", [*gpu[:3], op])
 
     def winners_like(self, op: str, stem: str, limit: int) -> list[Winner]:
         """On any GPU, some of those whose bucket's name starts with `stem`."""
         # Put so that the index serves.
         where = "gpu_id IN (SELECT id FROM gpus) AND op = ? AND bucket BETWEEN ? AND ? LIMIT ?"
-        return [*self._select(Winner, where, [op, stem, f"{stem}\x7f", limit])]
+        return self._select(Winner, where, [op, stem, f"{stem}\x7f", limit])
 
     def trials(self, gpu: GpuRecord | None = None) -> Iterator[Trial]:
-        """In the order they were run, or merged. They are read as they are taken."""
-        return self._select(Trial, f"{_ON_GPU if gpu else 'true'} ORDER BY trials.id", gpu[:3] if gpu else ())
+        """In the order they were run, or merged. They are read in batches, between which a writer can commit."""
+        last = -math.inf
+        while batch := self._rows(Trial, "trials.id > ? ORDER BY trials.id LIMIT ?", [last, BATCH]):
+            last = batch[-1][-1]
+            yield from self._decoded(Trial, [row for row in batch if gpu is None or row[:3] == gpu[:3]])
 
     def trials_of(self, gpu: GpuRecord, op: str, bucket: str) -> list[Trial]:
         """In the order they were run."""
-        return [*self._select(Trial, f"{_IN_BUCKET} ORDER BY trials.id", [*gpu[:3], op, bucket])]
+        return self._select(Trial, f"{_IN_BUCKET} ORDER BY trials.id", [*gpu[:3], op, bucket])
 
     def timed_trials(self, op: str, limit: int) -> list[Trial]:
         """The newest trials that have a time, from every GPU."""
-        return [*self._select(Trial, "op = ? AND status = 'ok' ORDER BY trials.id DESC LIMIT ?", [op, limit])]
+        return self._select(Trial, "op = ? AND status = 'ok' ORDER BY trials.id DESC LIMIT ?", [op, limit])
 
     def failed_trials(self, gpu: GpuRecord, op: str) -> list[Trial]:
-        return [*self._select(Trial, f"{_ON_GPU} AND op = ? AND status != 'ok'", [*gpu[:3], op])]
+        return self._select(Trial, f"{_ON_GPU} AND op = ? AND status != 'ok'", [*gpu[:3], op])
 
     def ceilings(self) -> Ceilings:
         found = defaultdict[GpuRecord, dict[str, Any]](dict)
@@ -105,10 +111,6 @@ class Store:
     def trial_count(self) -> int:
         with self._reading("trials"):
             return int(self._db.table("trials").count)
-
-    def unfinished_sweeps(self) -> int:
-        with self._reading("sweeps"):
-            return int(self._db.table("sweeps").count_where("finished_at IS NULL"))
 
     def serialised(self) -> bytes:
         """What its file would hold."""
@@ -178,16 +180,30 @@ class Store:
         return int(known[0] if known else self._db.table("gpus").insert(gpu._asdict()).last_pk or 0)
 
     def _insert(self, record: Measurement) -> int | None:
+        codec.checked(type(record), vars(record))  # One row that cannot be read back would spoil the file.
         row = {"gpu_id": self.gpu_id(record.gpu), **codec.encoded(record)}
         statement = f"INSERT INTO {_TABLES[type(record)]} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
         return self._db.conn.execute(statement, row).lastrowid
 
-    def _select(self, kind: type[M], where: str, values: Sequence[Any] = ()) -> Iterator[M]:
-        table, names, split = _TABLES[kind], COLUMNS[kind], len(GpuRecord._fields)
-        query = f"SELECT {_GPU}, {', '.join(names)} FROM {table} JOIN gpus ON gpus.id = gpu_id WHERE {where}"
+    def _select(self, kind: type[M], where: str, values: Sequence[Any] = ()) -> list[M]:
+        return self._decoded(kind, self._rows(kind, where, values))
+
+    def _rows(self, kind: type[M], where: str, values: Sequence[Any]) -> list[Any]:
+        """Each has the GPU's columns, the record's, and its id."""
+        table = _TABLES[kind]
+        columns = f"{_GPU}, {', '.join(COLUMNS[kind])}, {table}.id"
         with self._reading(table):
-            for row in self._db.execute(query, values):
-                yield codec.decoded(kind, codec.gpu_record(*row[:split]), dict(zip(names, row[split:], strict=True)))
+            return [
+                *self._db.execute(f"SELECT {columns} FROM {table} JOIN gpus ON gpus.id = gpu_id WHERE {where}", values)
+            ]
+
+    def _decoded(self, kind: type[M], rows: Iterable[Any]) -> list[M]:
+        names, split = COLUMNS[kind], len(GpuRecord._fields)
+        with self._reading(_TABLES[kind]):
+            return [
+                codec.decoded(kind, codec.gpu_record(*row[:split]), dict(zip(names, row[split:-1], strict=True)))
+                for row in rows
+            ]
 
     @contextlib.contextmanager
     def _reading(self, table: str) -> Iterator[None]:

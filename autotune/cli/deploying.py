@@ -68,7 +68,7 @@ def check(
 def compile_(gpu: GpuName = None, db: Database = None) -> None:
     """Fill Triton's cache with a database's winners.
 
-    Needs no GPU, so it can run while an image is built. Exits 1 if a winner does not compile.
+    Needs no GPU, so it can run while an image is built. Exits 1 if a winner does not compile, or all are stale.
 
     Example: autotune compile --gpu h100
     """

@@ -73,7 +73,8 @@ def _connected(address: str) -> Iterator[None]:
             socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, RayError) as error:
-        raise UsageError(f"cannot connect to Ray at {address}: {error}") from None
+        *_, cause = str(error).strip().split("\n")  # The server's own errors come with their traceback.
+        raise UsageError(f"cannot connect to Ray at {address}: {cause}") from None
     signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own.
     try:
         yield

@@ -6,6 +6,7 @@ import functools
 import pickle
 import uuid
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from autotune.cluster.node import Recipe
@@ -24,15 +25,16 @@ class RemoteChild:
         self._used = False
 
     def start(self) -> Self:
-        self._used = True
-        self._tell("start")
+        if not self._used:
+            self._used = True
+            self._tell("start")
         return self
 
     async def call(self, function: Callable[..., T], *args: Any, timeout: float) -> T:
         self._used, call = True, pickle.dumps(functools.partial(function, *args))
         try:
             async with asyncio.timeout(START_TIMEOUT + timeout + LAG):
-                failure, result = await self._actor.call.remote(self._recipe, call, timeout)
+                failure, result = await _answer(self._actor.call.remote(self._recipe, call, timeout))
         except Exception as error:  # Not only Ray's own: its client raises plain ones when the connection has gone.
             raise LostError(f"{self._node} was lost ({type(error).__name__})") from None
         if isinstance(failure, Outcome):
@@ -52,3 +54,11 @@ class RemoteChild:
     def _tell(self, method: str) -> None:
         with contextlib.suppress(Exception):  # A call says what became of the node.
             getattr(self._actor, method).remote(self._recipe)
+
+
+async def _answer(reference: Any) -> Any:
+    """Awaiting it would pass a cancellation on to Ray's own future, which its client then fails on."""
+    relay = Future[Future[Any]]()
+    relay.set_running_or_notify_cancel()
+    reference.future().add_done_callback(relay.set_result)
+    return (await asyncio.wrap_future(relay)).result()

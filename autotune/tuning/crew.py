@@ -1,8 +1,9 @@
-"""The workers of one platform, and how they share its buckets. One that is lost leaves its buckets to the others."""
+"""The workers of one platform, and how they share its buckets."""
 
+import functools
 import itertools
 import math
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from autotune.search.study import ROUND
@@ -16,7 +17,10 @@ EXHAUSTIVE_ROUND = 64
 
 
 class Crew:
-    """A bucket stays with one worker, so that all of its times are from one card."""
+    """A bucket stays with one worker, so that all of its times are from one card.
+
+    It goes to another if that one is lost, or cannot run it, as on a card whose memory another job has taken.
+    """
 
     def __init__(
         self, tasks: Sequence[Task], rigs: Sequence[Rig], progress: Callable[[], object], note: Callable[[str], object]
@@ -24,31 +28,32 @@ class Crew:
         self._options, self._ledger, self._gpu = rigs[0].options, rigs[0].ledger, rigs[0].worker.gpu
         self._progress, self._note = progress, note
         # The weightiest first, in case the sweep is stopped.
-        self._waiting = deque(sorted(tasks, key=self._weight, reverse=True))
+        self._waiting = sorted(tasks, key=self._weight, reverse=True)
         self._held: dict[Rig, list[Job]] = {rig: [] for rig in rigs}
+        self._unable = defaultdict[Task, set[Rig]](set)
         self._fair_share = math.ceil(len(tasks) / len(rigs))
+        self._dealt = False
         self.finished: dict[Task, Job] = {}
         self.failure: LostError | None = None
         """Set if no worker is left."""
 
     async def run(self) -> None:
         self._deal()
-        size = 0
-        while size != len(self._held):  # Again after a loss, since the others may have finished before it.
-            size = len(self._held)
+        while self._dealt and self._held:  # A bucket may be passed on after the others have finished.
+            self._dealt = False
             await schedule.together([self._work(rig) for rig in self._held])
         for job in itertools.chain(*self._held.values()):
             self.finished[job.task] = job
 
     async def _work(self, rig: Rig) -> None:
-        gpu, options = self._gpu, self._options
+        gpu, options, review = self._gpu, self._options, functools.partial(self._review, rig)
         # Enough buckets in flight to keep its share of the compilers busy.
         width = 1 if gpu.interpreted else max(2, 2 * rig.compilers.size_per_gpu // ROUND)
         if options.deadline is None:
             size = EXHAUSTIVE_ROUND if options.sampler is Sampler.EXHAUSTIVE and not gpu.interpreted else ROUND
-            work = schedule.in_turn(self._taken(rig), min(width, self._fair_share), size, self._finish)
+            work = schedule.in_turn(self._taken(rig), min(width, self._fair_share), size, review)
         else:
-            work = schedule.within_budget(self._held[rig], width, options.deadline, self._progress)
+            work = schedule.within_budget(self._held[rig], width, options.deadline, review)
         try:
             await schedule.together([self._survey(rig), work])
         except LostError as error:
@@ -62,25 +67,41 @@ class Crew:
                     self._ledger.add_ceilings(await rig.worker.ceilings())
 
     def _taken(self, rig: Rig) -> Iterator[Job]:
-        while self._waiting:
-            self._held[rig].append(job := Job(self._waiting.popleft(), rig))
-            yield job
+        while task := next((each for each in self._waiting if rig in self._able(each)), None):
+            yield self._give(task, rig)
 
     def _deal(self) -> None:
-        """A budget is shared out among all of a worker's buckets at once, so it must have them from the start."""
-        if self._options.deadline is not None:
-            for rig, _ in zip(itertools.cycle(self._held), range(len(self._waiting)), strict=False):
-                self._held[rig].append(Job(self._waiting.popleft(), rig))
+        """A budget is shared out among all of a worker's buckets, so it gets them now. Otherwise it takes them."""
+        self._dealt = True
+        for task in [*self._waiting] if self._options.deadline is not None else ():
+            self._give(task, min(self._able(task), key=lambda rig: len(self._held[rig])))
 
-    def _finish(self, job: Job) -> None:
-        self.finished[job.task] = job
+    def _give(self, task: Task, rig: Rig) -> Job:
+        """Its trials so far are in the database, where the job finds them."""
+        rig.worker.start()  # Only now: a spare worker would take memory on its card.
+        self._waiting.remove(task)
+        self._held[rig].append(job := Job(task, rig))
+        return job
+
+    def _able(self, task: Task) -> list[Rig]:
+        return [rig for rig in self._held if rig not in self._unable[task]] or [*self._held]
+
+    def _review(self, rig: Rig, done: Job | None = None) -> None:
+        for job in [done] if done else [*self._held[rig]]:
+            if job.obstacle and not job.winner:
+                self._unable[job.task].add(rig)
+            if rig not in self._able(job.task):
+                self._held[rig].remove(job)
+                self._waiting.insert(0, job.task)
+                self._deal()
+            elif done:
+                self.finished[job.task] = job
         self._progress()
 
     def _lose(self, rig: Rig, error: LostError) -> None:
-        """Their trials so far are in the database, where the next job finds them."""
         jobs = [job for job in self._held.pop(rig) if job.task not in self.finished]
         self.finished |= {job.task: job for job in jobs if job.winner}
-        self._waiting.extendleft(job.task for job in reversed(jobs) if not job.winner)
+        self._waiting[:0] = [job.task for job in jobs if not job.winner]
         if self._held:
             self._note(f"warning: {error}. The other workers take its buckets")
             self._deal()

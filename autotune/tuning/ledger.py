@@ -17,6 +17,7 @@ from tuning_db import Finalist, GpuRecord, Status, Store, Trial, Winner
 
 HISTORY = 30_000
 """The newest trials that a search learns from."""
+MAX_CALLS = 2**53
 
 
 class Ledger:
@@ -108,7 +109,7 @@ class Ledger:
                 for config, timing in verdict.finalists.items()
                 if timing.time_us < float("inf")
             ],
-            calls=calls,
+            calls=min(calls, MAX_CALLS),
         )
         self._store.crown(winner, deposed=[each for each in self._winners(op, problem) if not self._is_stale(each, op)])
         return winner
@@ -118,7 +119,7 @@ class Ledger:
         with self._store.writing():
             for winner, count in calls:
                 if count != winner.calls:
-                    self._store.recount(winner, count)
+                    self._store.recount(winner, min(count, MAX_CALLS))
 
     def has_ceilings(self) -> bool:
         return any(gpu[:3] == self._gpu.identity for gpu in self._store.ceilings())

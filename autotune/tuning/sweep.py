@@ -18,6 +18,7 @@ from autotune.search.surrogate import Surrogate
 from autotune.tuning import schedule
 from autotune.tuning.compilers import Compilers
 from autotune.tuning.crew import Crew
+from autotune.tuning.hosts import Host
 from autotune.tuning.job import Job, Rig
 from autotune.tuning.ledger import Ledger
 from autotune.tuning.obstacles import obstacle
@@ -116,17 +117,14 @@ async def _tune(
         else:
             progress((time.monotonic() - started) / (options.deadline - started))
 
-    # A worker with no bucket would only take memory on its card.
-    used = {platform: each.targets[: len(each.tasks)] for platform, each in assignments.items()}
+    gpus = Counter(target.host for each in assignments.values() for target in each.targets[: len(each.tasks)])
     async with contextlib.AsyncExitStack() as stack:
-        pools = {
-            host: await stack.enter_async_context(contextlib.aclosing(Compilers(host, options.compile_timeout, gpus)))
-            for host, gpus in Counter(target.host for own in used.values() for target in own).items()
-        }
-        for platform, (tasks, _, ledger) in assignments.items():
-            workers = [
-                stack.enter_context(contextlib.closing(Worker(each, options.run_timeout))) for each in used[platform]
-            ]
+        pools: dict[Host, Compilers] = {}
+        for platform, (tasks, targets, ledger) in assignments.items():
+            workers = [stack.enter_context(contextlib.closing(Worker(each, options.run_timeout))) for each in targets]
+            for host in {each.host for each in targets} - pools.keys():
+                pools[host] = Compilers(host, options.compile_timeout, max(1, gpus[host]))
+                stack.push_async_callback(pools[host].aclose)
             surrogates = _surrogates(ledger, options)
             rigs = [Rig(options, pools[each.target.host], each, ledger, surrogates) for each in workers]
             crews[platform] = Crew(tasks, rigs, tick, note)

@@ -25,9 +25,12 @@ class Worker:
     def __init__(self, target: Target, timeout: float) -> None:
         self.target, self.gpu, self._index, self._timeout = target, target.gpu, target.device, timeout
         environment = {"TRITON_INTERPRET": str(int(self.gpu.interpreted)), "OMP_NUM_THREADS": "1"}
-        self._child = target.host.child(environment, functools.partial(bench.set_up, self._index)).start()
+        self._child = target.host.child(environment, functools.partial(bench.set_up, self._index))
         self.turn = asyncio.Lock()
         """Hold this for a run of calls on one problem: changing problems costs new tensors and a new reference."""
+
+    def start(self) -> None:
+        self._child.start()
 
     async def trial(self, op: AnyOp, problem: Problem, config: Config) -> Outcome:
         try:

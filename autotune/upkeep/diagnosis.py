@@ -67,7 +67,7 @@ def database(path: Path, takes_writes: bool) -> Iterator[Finding]:
     """Raises `DatabaseError` after saying so, if there is a file that cannot be used."""
     try:
         with open_any(path) as store:
-            winners, trials, stopped = layers.winners_in([store]), store.trial_count(), store.unfinished_sweeps()
+            winners, trials = layers.winners_in([store]), sum(1 for _ in store.trials())
             digest = Export(winners, store.ceilings()).digest
     except MissingDatabaseError:
         yield Finding("database", f"{path} does not exist", "run `autotune sweep`, or `autotune merge` an export")
@@ -80,8 +80,6 @@ def database(path: Path, takes_writes: bool) -> Iterator[Finding]:
         yield Finding("database", f"{path} is JSON Lines, which dispatch does not read", "`autotune merge` it")
     elif takes_writes and not (_is_writable(path) and _is_writable(path.parent)):
         yield Finding("database", f"{path} is read-only", "to tune more, put a writable file before it in AUTOTUNE_DB")
-    if stopped:
-        yield Finding("database", f"{counted(stopped, 'sweep')} did not finish", "the same command resumes a sweep")
 
 
 def coverage(stores: Sequence[Store]) -> Iterator[Finding]:
@@ -120,4 +118,5 @@ def _minor(version: str) -> list[str]:
 
 def _is_writable(path: Path) -> bool:
     """Or could be made."""
-    return os.access(next(each for each in (path, *path.absolute().parents) if os.path.exists(each)), os.W_OK)  # noqa: PTH110
+    nearest = next(each for each in (path, *path.absolute().parents) if os.access(each, os.F_OK))
+    return os.access(nearest, os.W_OK) and (nearest == path or nearest.is_dir())

@@ -30,7 +30,7 @@ def gaps(tasks: Sequence[Task], gpu: Gpu, stores: Sequence[Store], note: Note) -
 
 
 def compile_winners(winners: Sequence[Winner], gpu: Gpu, progress: Callable[[int], object], note: Note) -> bool:
-    """False if any fails. Users' own kernels are passed by, since a command never imports one."""
+    """False if any fails, or all are stale. Users' own kernels are passed by, since a command never imports one."""
     current = [each for each in winners if is_stale(each) is False]
     failures = {each.key: reason for each in current if (reason := flaw(each))}
     groups = {each.key: launches(OPS[each.op], each, gpu) for each in current if each.key not in failures}
@@ -46,4 +46,4 @@ def compile_winners(winners: Sequence[Winner], gpu: Gpu, progress: Callable[[int
         note(f"warning: passed by {counted(len(stale), 'bucket')} with only stale winners, which a sweep re-times")
     if theirs := sum(is_stale(each) is None for each in winners):
         note(f"passed by {counted(theirs, 'winner')} of your own kernels, which compile when they are first called")
-    return not failures
+    return not failures and bool(current or not stale)

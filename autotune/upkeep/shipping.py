@@ -10,7 +10,7 @@ from autotune.errors import UsageError
 from autotune.validity import flaw
 from autotune.workloads.tally import Note, counted
 from autotune_kernels.gpu import Gpu
-from tuning_db import Export, Store, Winner, absorb, is_json_lines, open_any
+from tuning_db import Export, Store, Winner, absorb, is_export, open_any
 
 
 def export(databases: Sequence[Path], output: Path, query: str | None) -> tuple[int, str]:
@@ -39,6 +39,8 @@ def merge(files: Sequence[Path], database: Path, note: Note) -> Counter[str]:
     for path in files:  # Before the database is made, or locked.
         with open_any(path) as source:
             source.winners()
+            for _ in () if database.exists() else source.trials():  # Otherwise the transaction sees to a bad one.
+                pass
     tally = Counter[str]()
     with Store(database, writable=True) as store, store.writing():
         for path in (each for each in files if not each.samefile(database)):
@@ -61,7 +63,7 @@ def _refuse_to_lose(output: Path, databases: Sequence[Path]) -> None:
         return
     if any(each.exists() and output.samefile(each) for each in databases):
         raise UsageError(f"{output} is the database that is being exported; name another file")
-    if output.suffix.lower() == ".db" or not is_json_lines(output):
+    if not is_export(output):
         with open_any(output) as store:
             if store.trial_count():
                 raise UsageError(f"{output} is a database with trials, which would be lost; name another file")

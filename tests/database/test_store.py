@@ -33,7 +33,7 @@ def test_versions_live_side_by_side_and_a_new_winner_replaces_only_its_own(db):
 @pytest.mark.parametrize("bad", [trial(float("nan")), trial(-1.0), trial(5.0, Status.WRONG)])
 def test_a_write_with_an_impossible_time_is_refused_whole(db, bad):
     with Store(db, writable=True) as store:
-        with pytest.raises(DatabaseError, match="CHECK"):
+        with pytest.raises(DatabaseError, match=r"CHECK|time_us is"):
             store.add_trials([trial(), bad])
         store.add_trials([trial(7.0)])
     assert sql(db, "SELECT time_us FROM trials") == [(7.0,)]
@@ -113,6 +113,16 @@ os._exit(9)
     python("-c", script)
     assert db.with_name(f"{db.name}-journal").exists()
     assert winners(db) == [winner()]
+
+
+def test_a_writer_commits_while_a_reader_is_halfway_through_the_trials(db, monkeypatch):
+    monkeypatch.setattr("tuning_db.store.BATCH", 2)
+    with Store(db, writable=True, timeout=0) as writer, Store(db) as reader:
+        writer.add_trials(trial(float(each)) for each in range(1, 6))
+        trials = reader.trials()
+        next(trials)
+        writer.add_trials([trial(6.0)])
+        assert [each.time_us for each in trials] == [2, 3, 4, 5, 6]
 
 
 def test_looking_up_by_bucket_or_by_its_start_uses_the_index(db):

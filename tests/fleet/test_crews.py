@@ -65,6 +65,24 @@ def test_a_lost_node_s_buckets_go_on_elsewhere_from_where_they_were(db, budget, 
     assert not sql(db, REPEATS)
 
 
+@either_schedule
+def test_a_spare_worker_starts_only_when_it_takes_over(db, tmp_path, budget):
+    spare = Machine()
+    tune(db, [*Machine().targets("h100"), *spare.targets("h100")], TASKS[:1], budget)
+    assert not spare.started
+    targets = [*Machine(lifetime=2).targets("h100", "h100"), *spare.targets("h100")]
+    [result] = tune(tmp_path / "other.db", targets, TASKS[:1], budget)
+    assert (result.state, len(spare.trials)) == (State.TUNED, 4)
+
+
+@either_schedule
+def test_a_card_with_no_room_passes_its_buckets_on_and_only_the_last_skips_them(db, tmp_path, budget):
+    full = Machine(full=True).targets("h100", "h100")
+    assert {each.state for each in tune(db, [*full, *Machine().targets("h100")], budget=budget)} == {State.TUNED}
+    results = tune(tmp_path / "other.db", full, budget=budget)
+    assert [(each.state, "has free" in each.note) for each in results] == [(State.SKIPPED, True)] * len(TASKS)
+
+
 def test_losing_a_kind_s_last_worker_is_an_error_that_waits_for_the_other_kinds(db):
     with pytest.raises(UsageError, match="was lost, and a100-sxm4-80gb has no other worker"):
         tune(db, [*Machine(lifetime=2).targets("a100"), *Machine().targets("h100")], TASKS[:2])
@@ -86,6 +104,9 @@ def test_a_kept_winner_takes_the_calls_of_the_latest_workload(db):
     store_winners(db, winner(gpu=KNOWN_GPUS["h100"]))
     tune(db, Machine().targets("h100"), [Task(GEMM, problem(), 77)])
     assert sql(db, "SELECT calls, time_us FROM winners") == [(77, 10.0)]
+    tune(db, Machine().targets("h100"), [Task(GEMM, each, 2**64) for each in (problem(), problem(8))])
+    with Store(db) as store:
+        assert [each.calls for each in store.winners()] == [2**53] * 2
 
 
 def test_two_real_workers_share_a_sweep(db):

@@ -70,6 +70,8 @@ def test_compile_builds_each_card_s_winners_and_passes_the_rest_by(autotune, db,
     assert (result.code, built()) == (1, ["sm_80", "sm_90a"])
     assert "failed gemm m=2 n=64 k=64 fp16 NN: its config is outside" in result.err
     assert (autotune("compile", "--gpu", "l4").code, db.read_bytes()) == (2, before)
+    store_winners(db, winner(gpu=KNOWN_GPUS["l4"], triton="3.5"))
+    assert autotune("compile", "--gpu", "l4").code == 1
 
 
 @needs_gpu

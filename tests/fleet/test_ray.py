@@ -4,11 +4,13 @@ import contextlib
 import importlib.util
 import ipaddress
 import os
+import signal
 import socket
 import subprocess
 import sys
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from autotune.cluster.survey import Survey
@@ -35,10 +37,14 @@ def cluster():
         yield started
 
 
+def workers(node):
+    marked = processes_marked(node)
+    ours = (each for each in psutil.process_iter(["cmdline"]) if "autotune.tuning" in str(each.info["cmdline"]))
+    return [each for each in ours if each.pid in marked]
+
+
 def addresses(pids):
     """Of both ends of the processes' sockets."""
-    import psutil
-
     ends = [end for each in psutil.net_connections() if each.pid in pids for end in (each.laddr, each.raddr) if end]
     return {ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for end in ends}
 
@@ -62,6 +68,26 @@ def test_a_node_is_killed_in_mid_sweep_and_the_other_finishes_its_buckets(cluste
     assert sql(db, "SELECT count(*) FROM winners") == [(3,)]
     assert in_use
     assert all(each.is_loopback for each in in_use)
+
+
+@needs_ray
+def test_ctrl_c_on_a_laptop_ends_the_workers_quietly(cluster, db):
+    store_winners(db)
+    command = [
+        sys.executable,
+        *SWEEP,
+        "--shape=64x64x128",
+        "--trials=99",
+        f"--ray={cluster.client_address}",
+        f"--db={db}",
+    ]
+    with subprocess.Popen(command, env=os.environ | LAPTOP, stderr=subprocess.PIPE, text=True) as driver:
+        eventually(lambda: sql(db, "SELECT * FROM trials") or driver.poll() is not None)
+        assert workers(cluster.head)
+        driver.send_signal(signal.SIGINT)
+        errors = driver.communicate(timeout=60)[1]
+    assert (driver.returncode, "Traceback" in errors) == (130, False), errors
+    eventually(lambda: not workers(cluster.head), seconds=60)
 
 
 @needs_ray

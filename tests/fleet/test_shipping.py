@@ -49,6 +49,8 @@ def test_an_export_merges_back_whole_and_has_one_digest(autotune, db, tmp_path, 
     assert (autotune("export", "-o", file, "--db", copy).out, file.read_bytes()) == (exported.out, before)
     assert autotune("export", "-o", tmp_path / "other.db").out == exported.out
     assert exported.out.strip() in autotune("doctor", "--db", file).out
+    sql(db, "UPDATE winners SET calls = 5")
+    assert autotune("export", "-o", file).out == exported.out
     store_winners(db, winner(gpu=H100, config=WIDE))
     assert autotune("export", "-o", file).out != exported.out
 
@@ -75,6 +77,7 @@ def test_json_lines_are_sorted_and_survive_an_editor(autotune, db, tmp_path):
         (lambda text: text.replace("autotune-winners", "other"), "not from `autotune export`"),
         (lambda text: text.replace('"time_us": 10.0', '"time_us": NaN'), "line 3: "),
         (lambda text: text.replace('"time_us": 10.0', '"time_us": "fast"'), "line 3: time_us is 'fast'"),
+        (lambda text: text.replace('"measured_at": "', '"measured_at": "x'), "line 3: measured_at is 'x"),
         (lambda text: text.replace('"serves"', '"other"'), "line 3: it lacks 'serves'"),
         (lambda text: text + "<<<<<<< HEAD\n", "line 5: not a JSON object: <<<"),
     ],
@@ -94,6 +97,8 @@ def test_a_bad_row_met_halfway_undoes_the_merge(autotune, db, tmp_path):
     sql(bad, "UPDATE trials SET status = 'odd', time_us = NULL")
     result = autotune("merge", good, bad)
     assert (result.code, "damaged row in trials" in result.err, db.read_bytes()) == (2, True, before)
+    assert autotune("merge", bad, "--db", new := tmp_path / "new.db").code == autotune("doctor", "--db", bad).code == 2
+    assert not new.exists()
 
 
 def test_merging_in_any_order_or_twice_gives_one_result_in_which_the_later_winner_stands(autotune, tmp_path):
@@ -149,6 +154,7 @@ def test_layers_export_as_dispatch_sees_them(autotune, db, tmp_path):
         ("tuning.db", "the database that is being exported"),
         ("full.db", "trials, which would be lost"),
         ("notes.db", "not a database"),
+        ("train.jsonl", "not from `autotune export`"),
         ("w.csv", "ends in .db or .jsonl"),
         ("notes.db/w.db", "cannot write"),
     ],
@@ -157,6 +163,7 @@ def test_an_export_replaces_only_an_export(autotune, db, tmp_path, name, cause):
     database(db, winner())
     database(tmp_path / "full.db", trials=[trial()])
     (tmp_path / "notes.db").write_text("mine")
+    (tmp_path / "train.jsonl").write_text('{"prompt": "mine"}')
     before = {each: each.read_bytes() for each in tmp_path.iterdir()}
     result = autotune("export", "-o", tmp_path / name)
     assert (result.code, cause in result.err) == (2, True)

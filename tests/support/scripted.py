@@ -19,10 +19,10 @@ RATES = {"bf16": 7e14, "copy": 3e12}
 class Machine:
     """It is lost once it has run `lifetime` trials."""
 
-    def __init__(self, triton=TRITON, torch="2.11.0", lifetime=None):
+    def __init__(self, triton=TRITON, torch="2.11.0", lifetime=None, full=False):
         self.host, self.lifetime = Host("a scripted node", triton, torch, 4, self._child), lifetime
-        self.trials = []
-        """Each one's device and bucket."""
+        self.full, self.started, self.trials = full, set(), []
+        """Each trial's device and bucket."""
 
     def targets(self, *cards):
         return [Target(KNOWN_GPUS[name], index, self.host) for index, name in enumerate(cards)]
@@ -36,6 +36,7 @@ class _Child:
         self._machine, self._place = machine, None
 
     def start(self):
+        self._machine.started.add(self)
         return self
 
     async def call(self, function, *args, timeout):
@@ -45,7 +46,7 @@ class _Child:
             raise LostError("a scripted node was lost")
         if function is bench.load:
             self._place = args[3], args[1].bucket
-            return True
+            return not machine.full
         if function is bench.run:
             return self._run(*args)
         return RATES if function is ceilings.measure else None

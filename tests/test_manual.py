@@ -11,6 +11,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -91,8 +92,8 @@ def shell(autotune, db, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeping, "other_processes", lambda _: 0)
     monkeypatch.setattr(Options, "allowance", lambda *_: 2)
     monkeypatch.setattr("autotune.upkeep.diagnosis.other_processes", lambda _: 0)
-    cluster = lambda *_: contextlib.nullcontext(machine.targets("a100"))  # noqa: E731
-    monkeypatch.setattr("autotune.cluster.discovery.cluster_targets", cluster)
+    cluster = SimpleNamespace(cluster_targets=lambda *_: contextlib.nullcontext(machine.targets("a100")))
+    monkeypatch.setitem(sys.modules, "autotune.cluster.discovery", cluster)
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
 
     for name in ("work.json", "work-0.json", "trace.json.gz", "shapes.csv"):

@@ -1,11 +1,10 @@
 """The winners without the trials: as a small database, or as JSON Lines.
 
-Both are made from the same sorted lines, so they have one digest, and equal winners give equal files.
+Both are made from the same records, so they have one digest, and equal winners give equal files.
 """
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,23 +30,23 @@ class Export:
         cards = {gpu[:3]: gpu for gpu in sorted({each.gpu for each in self._winners})}
         rates = {gpu[:3]: own for gpu, own in ceilings.items()}
         self._ceilings = {gpu: codec.rates(rates.get(identity, {})) for identity, gpu in cards.items()}
-        self._lines = sorted(
-            [
-                _line(gpu, card=dict(zip(_CARD, gpu[3:], strict=True)), ceilings=own)
+        self._objects = [
+            *(
+                _object(gpu, card=dict(zip(_CARD, gpu[3:], strict=True)), ceilings=own)
                 for gpu, own in self._ceilings.items()
-            ]
-            + [_line(each.gpu, **{name: getattr(each, name) for name in _FIELDS}) for each in self._winners]
-        )
+            ),
+            *(_object(each.gpu, **{name: getattr(each, name) for name in _FIELDS}) for each in self._winners),
+        ]
 
     @property
     def digest(self) -> str:
         """Less the calls, which a sweep updates though it changes no winner."""
-        text = "\n".join(re.sub(r', "calls": \d+}$', "}", line) for line in self._lines)
-        return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
+        lines = sorted(json.dumps(each | {"calls": None}, sort_keys=True) for each in self._objects)
+        return "sha256:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
     def json_lines(self) -> bytes:
         header = json.dumps({"format": FORMAT, "version": VERSION, "digest": self.digest})
-        return "\n".join([header, *self._lines, ""]).encode()
+        return "\n".join([header, *sorted(map(json.dumps, self._objects)), ""]).encode()
 
     def database(self, path: Path) -> bytes:
         with Store.in_memory(path) as store:
@@ -74,12 +73,12 @@ def open_any(path: Path) -> Store:
     return store
 
 
-def _line(gpu: GpuRecord, **rest: Any) -> str:
-    return json.dumps(dict(zip(_IDENTITY, gpu, strict=False)) | rest)
+def _object(gpu: GpuRecord, **rest: Any) -> dict[str, Any]:
+    return dict(zip(_IDENTITY, gpu, strict=False)) | rest
 
 
 def _parsed(path: Path) -> tuple[list[Winner], Ceilings]:
-    (_, header), *rows = _objects(path)
+    (_, header), *rows = _lines(path)
     if header.get("format") != FORMAT:
         raise DatabaseError(f"{path} is JSON, but not from `autotune export`")
     if header.get("version") != VERSION:
@@ -118,7 +117,7 @@ def _winner(gpu: GpuRecord, row: dict[str, Any]) -> Winner:
     return codec.checked(Winner, values | floats | {"gpu": gpu, "sweep_id": None})
 
 
-def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_VALUE_BYTES), ""), 1):
             try:

@@ -48,10 +48,6 @@ class Card:
     searches: list[Search] = field(default_factory=list)
 
     @property
-    def identity(self) -> tuple[str, int, int]:
-        return self.gpu.name, self.gpu.capability, self.gpu.sms
-
-    @property
     def heading(self) -> str:
         return rows.heading(self.gpu.name)
 
@@ -92,7 +88,7 @@ def cards_in(stores: Sequence[Store], *, trials: bool = True) -> list[Card]:
     for gpu, rates in ceilings_in(stores).items():
         if gpu[:3] in cards:
             cards[gpu[:3]].ceilings = rates
-    return sorted(cards.values(), key=lambda card: card.identity)
+    return sorted(cards.values(), key=lambda card: card.gpu.identity)
 
 
 def _searches(store: Store) -> list[tuple[GpuRecord, Search]]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from autotune.reporting.card import Bucket, Card
-from autotune.validity import is_stale
+from autotune.validity import flaw, is_stale
 from autotune.workloads.task import Task
 from autotune_kernels.interfaces import Problem
 from tuning_db import Winner
@@ -28,9 +29,9 @@ class Share:
         """Negative where PyTorch is the faster."""
         return self.torch_us - self.calls * self.winner.time_us
 
-    @property
+    @cached_property
     def wins(self) -> bool:
-        return self.served and self.winner.beats_torch
+        return self.served and self.winner.beats_torch and not flaw(self.winner)
 
     def saves(self, with_stale: bool) -> bool:
         return self.wins and (with_stale or not is_stale(self.winner))

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
@@ -28,7 +28,7 @@ class Candidate:
     """A `triton.Config`, known by its values as JSON. One that was read from a database has only those."""
 
     items: tuple[tuple[str, Any], ...]
-    config: Any = field(default=None, compare=False)
+    config: Any = None
     family: ClassVar[str] = FAMILY
 
     @classmethod
@@ -38,6 +38,13 @@ class Candidate:
     @property
     def knobs(self) -> dict[str, Any]:
         return dict(self.items)
+
+    def __eq__(self, other: object) -> bool:
+        """In any order, as the keys of JSON are."""
+        return isinstance(other, Candidate) and self.knobs == other.knobs
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items))
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.items)

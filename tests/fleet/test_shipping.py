@@ -62,6 +62,7 @@ def test_json_lines_are_sorted_and_survive_an_editor(autotune, db, tmp_path):
     assert lines == sorted(lines)
     assert {json.loads(line).get("gpu") for line in lines} == {None, H100.name}
 
+    lines = [json.dumps(json.loads(line), sort_keys=True) for line in lines]
     saved = "\ufeff" + "\r\n\r\n".join(line.replace("10.0,", "10,") for line in [lines[0], *lines[:0:-1]])
     file.write_text(saved, newline="")
     assert layers.read_winners([file]) == [each for each in layers.read_winners([db]) if each.gpu.name == H100.name]

@@ -9,6 +9,7 @@ import pytest
 
 import autotune
 from autotune import dispatch
+from autotune.upkeep import shipping
 from support import DEVICE, python, runs
 from support.tunables import Clock, N, blocks, double, doubled, grid, randn, rows, total, zeros
 
@@ -18,6 +19,18 @@ def test_other_configs_or_another_body_are_tuned_afresh(db):
         autotune.tunable(configs, name="gemm")(kernel)[grid](randn(), zeros(), N)
     shown = json.loads(python("-m", "autotune", "show", "--json", "--db", db).stdout)
     assert [(each["op"], each["stale"]) for each in shown] == [("gemm", None)] * 3
+
+
+def test_a_winner_ships_in_an_export_whose_keys_were_sorted(db, tmp_path):
+    kernel = autotune.tunable(blocks(32, 64), ["n"], **Clock().options)(double)
+    doubled(kernel)
+    shipping.export([db], exported := tmp_path / "w.jsonl", None)
+    lines = [json.dumps(json.loads(line), sort_keys=True) for line in exported.read_text().splitlines()]
+    exported.write_text("\n".join(lines))
+    shipping.merge([exported], tmp_path / "shipped.db", pytest.fail)
+    dispatch.configure(db=tmp_path / "shipped.db", on_miss="error")
+    with runs(tuned=1):
+        doubled(kernel)
 
 
 def test_on_miss(db):

@@ -43,7 +43,7 @@ def pairs(card: Card, rival: Card) -> list[Pair]:
 def rival_of(card: Card, rivals: Rivals) -> Card | None:
     """The same GPU if it is there, else the one with most in common. The interpreter is no rival to a card."""
     alike = [each for each in rivals.cards if each is not card and each.gpu.interpreted == card.gpu.interpreted]
-    return max(alike, key=lambda each: (each.identity == card.identity, len(pairs(card, each))), default=None)
+    return max(alike, key=lambda each: (each.gpu.identity == card.gpu.identity, len(pairs(card, each))), default=None)
 
 
 def section(card: Card, rivals: Rivals) -> Section | None:

@@ -8,6 +8,7 @@ import ast
 import functools
 import hashlib
 import inspect
+import re
 import textwrap
 import tokenize
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,8 @@ USERS = "user-"
 """How the fingerprint of a user's kernel starts. It may have the name of a built-in op, or of another kernel."""
 
 _JITTED = JITCallable, KernelInterface
+_NAME = re.compile(r"(?<![\w.])\w+")
+"""Words in strings match too, which can only add to a digest."""
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
@@ -29,9 +32,8 @@ def fingerprint(function: Callable[..., Any]) -> str:
     while pending:
         current = pending.pop()
         if current not in sources:
-            lines, definition = _definition(current)
-            sources[current] = _bare(lines, definition)
-            pending += _dependencies(current, definition)
+            sources[current] = _bare(*_definition(current))
+            pending += _dependencies(current, sources[current])
     return _digest(sorted(sources.values()))
 
 
@@ -53,8 +55,8 @@ def _first_line(definition: ast.FunctionDef) -> int:
     return min([definition.lineno, *(each.lineno for each in definition.decorator_list)])
 
 
-def _dependencies(function: Callable[..., Any], definition: ast.FunctionDef) -> list[Callable[..., Any]]:
-    named = [function.__globals__.get(node.id) for node in ast.walk(definition) if isinstance(node, ast.Name)]
+def _dependencies(function: Callable[..., Any], source: str) -> list[Callable[..., Any]]:
+    named = map(function.__globals__.get, set(_NAME.findall(source)))
     return [
         _unwrapped(value)
         for value in named
@@ -75,7 +77,7 @@ def _bare(file: Sequence[str], definition: ast.FunctionDef) -> str:
             if token.type == tokenize.COMMENT:
                 row, column = token.start
                 lines[row - 1] = lines[row - 1][:column]
-    if ast.get_docstring(definition):
+    if ast.get_docstring(definition, clean=False):
         docstring = definition.body[0]
         del lines[docstring.lineno - first : (docstring.end_lineno or 0) - first + 1]
     return textwrap.dedent("\n".join(line.rstrip() for line in lines if line.strip()))

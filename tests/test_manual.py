@@ -31,7 +31,7 @@ from tuning_db import Store
 
 PAGES = [ROOT / "README.md", ROOT / "reports/README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = (ROOT / "tests/public.txt").read_text().splitlines()
-NOT_OURS = ("pip ", "ray ", "#")
+NOT_OURS = re.compile(r"#|pip |(\w+=\S+ )?ray ")
 LISTING = re.compile(r"^dispatch\.(\w+)(\(.*\))(?: *#.*)?$", re.MULTILINE)
 
 
@@ -132,7 +132,7 @@ def shell(autotune, db, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", dict(blocks("sh")), ids=lambda page: f"{page.parent.name}-{page.stem}")
 def test_commands(page, shell):
     lines = [line for each, text in blocks("sh") if each == page for line in text.splitlines()]
-    for line in (each for each in lines if not each.startswith(NOT_OURS)):
+    for line in (each for each in lines if not NOT_OURS.match(each)):
         shell(line)
 
 
@@ -147,7 +147,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("reports/h*/**/README.md")], ids=lambda page: page.stem)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", prose(page))):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", prose(page))):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

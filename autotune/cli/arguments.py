@@ -16,7 +16,10 @@ Database = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    Option("--dtype", help="fp16, bf16, fp32, tf32, tf32x3 or fp8e4m3. Default: bf16, or fp16 under the interpreter."),
+    Option(
+        "--dtype",
+        help="fp16, bf16, fp32, tf32, tf32x3 or fp8e4m3. Default: a model's own, else bf16, or fp16 under the interpreter.",
+    ),
 ]
 Layout = Annotated[
     str | None,

@@ -38,7 +38,13 @@ def sweep(
     layout: Layout = None,
     invariant: Invariant = False,
     gpu: GpuName = None,
-    trials: Annotated[int | None, Option(min=1, help=f"For each bucket. Default: {DEFAULT_TRIALS}.")] = None,
+    trials: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help=f"For each bucket. Default: {DEFAULT_TRIALS} for a product on a GPU, and no limit with --budget.",
+        ),
+    ] = None,
     sampler: Annotated[Sampler, Option(help="How configs are proposed.")] = Sampler.GUIDED,
     budget: Annotated[str | None, Option(help="Spend this long, such as 10m, where calls x time is largest.")] = None,
     retune: Annotated[bool, Option("--retune", help="Search again in buckets that have a winner.")] = False,

@@ -1,5 +1,6 @@
 """The workers of one platform, and how they share its buckets."""
 
+import asyncio
 import functools
 import itertools
 import math
@@ -32,18 +33,28 @@ class Crew:
         self._held: dict[Rig, list[Job]] = {rig: [] for rig in rigs}
         self._unable = defaultdict[Task, set[Rig]](set)
         self._fair_share = math.ceil(len(tasks) / len(rigs))
-        self._dealt = False
+        self._deals, self._worked_off = 0, dict.fromkeys(rigs, 0)
+        self._news = asyncio.Event()
         self.finished: dict[Task, Job] = {}
         self.failure: LostError | None = None
         """Set if no worker is left."""
 
     async def run(self) -> None:
         self._deal()
-        while self._dealt and self._held:  # A bucket may be passed on after the others have finished.
-            self._dealt = False
-            await schedule.together([self._work(rig) for rig in self._held])
+        await schedule.together([self._serve(rig) for rig in self._held])
         for job in itertools.chain(*self._held.values()):
             self.finished[job.task] = job
+
+    async def _serve(self, rig: Rig) -> None:
+        """A worker that has finished stays for as long as another might pass a bucket on."""
+        while rig in self._held and any(self._worked_off[each] < self._deals for each in self._held):
+            if self._worked_off[rig] < (deals := self._deals):
+                await self._work(rig)
+                self._worked_off[rig] = deals
+                self._news.set()
+            else:
+                self._news.clear()
+                await self._news.wait()
 
     async def _work(self, rig: Rig) -> None:
         gpu, options, review = self._gpu, self._options, functools.partial(self._review, rig)
@@ -72,7 +83,8 @@ class Crew:
 
     def _deal(self) -> None:
         """A budget is shared out among all of a worker's buckets, so it gets them now. Otherwise it takes them."""
-        self._dealt = True
+        self._deals += 1
+        self._news.set()
         for task in [*self._waiting] if self._options.deadline is not None else ():
             self._give(task, min(self._able(task), key=lambda rig: len(self._held[rig])))
 

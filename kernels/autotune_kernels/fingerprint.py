@@ -11,6 +11,7 @@ import inspect
 import re
 import textwrap
 import tokenize
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -26,13 +27,19 @@ _NAME = re.compile(r"(?<![\w.])\w+")
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """Digest a function and all it names, directly or not: jitted functions, and plain ones of its own package."""
+    """Digest a function and all it names, directly or not: jitted functions, and plain ones of its own package.
+
+    What it reaches through a module or an object, and plain constants, are left out.
+    """
     sources: dict[Callable[..., Any], str] = {}
     pending = [_unwrapped(function)]
     while pending:
         current = pending.pop()
         if current not in sources:
-            sources[current] = _bare(*_definition(current))
+            try:
+                sources[current] = _bare(*_definition(current))
+            except (OSError, StopIteration, SyntaxError):  # An upgrade has replaced the file since it was imported.
+                return _digest([uuid.uuid4().hex])
             pending += _dependencies(current, sources[current])
     return _digest(sorted(sources.values()))
 

@@ -22,8 +22,8 @@ REPEATS = "SELECT * FROM trials GROUP BY gpu_id, triton, bucket, family, config 
 either_schedule = pytest.mark.parametrize("budget", [None, 600], ids=["in turn", "within a budget"])
 
 
-def tune(db, targets, tasks=TASKS, budget=None, **more):
-    options = Options(Sampler.RANDOM, 6, budget and time.monotonic() + budget, ceilings=True)
+def tune(db, targets, tasks=TASKS, budget=None, trials=6, **more):
+    options = Options(Sampler.RANDOM, trials, budget and time.monotonic() + budget, ceilings=True)
     with Store(db, writable=True) as store:
         return sweep(tasks, targets, store, options, **more)
 
@@ -81,6 +81,14 @@ def test_a_card_with_no_room_passes_its_buckets_on_and_only_the_last_skips_them(
     assert {each.state for each in tune(db, [*full, *Machine().targets("h100")], budget=budget)} == {State.TUNED}
     results = tune(tmp_path / "other.db", full, budget=budget)
     assert [(each.state, "has free" in each.note) for each in results] == [(State.SKIPPED, True)] * len(TASKS)
+
+
+@either_schedule
+def test_an_idle_worker_takes_a_bucket_over_while_the_others_are_still_busy(db, budget):
+    roomy = Machine()
+    tune(db, [*Machine(full=True).targets("h100"), *roomy.targets("h100", "h100")], TASKS[-2:], budget, trials=24)
+    devices = [device for device, _ in roomy.trials]
+    assert (len(devices), set(devices[:24])) == (48, {0, 1})
 
 
 def test_losing_a_kind_s_last_worker_is_an_error_that_waits_for_the_other_kinds(db):

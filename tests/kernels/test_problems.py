@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import runpy
 from dataclasses import replace
 
 import pytest
@@ -118,6 +119,15 @@ def fingerprint_of(source, folder):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return fingerprint(module.call)
+
+
+@pytest.mark.parametrize("replacement", ["", "\n" * 40, "def (" * 40])
+def test_a_file_that_was_replaced_since_its_import_matches_no_stored_fingerprint(tmp_path, replacement):
+    (path := tmp_path / "family.py").write_text(SOURCE)
+    call = runpy.run_path(str(path))["call"]
+    stored = fingerprint(call)
+    path.write_text(replacement)
+    assert fingerprint(call) != stored
 
 
 def test_a_fingerprint_follows_the_code_and_nothing_else(tmp_path):

@@ -19,6 +19,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import filelock
+
 from support import eventually, processes_marked
 
 LOOPBACK = "127.0.0.1"
@@ -26,6 +28,7 @@ ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this makes loopback the node's address.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "disabled",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # Or the head's fork for a client sometimes aborts.
 }
 # `ray start` will not join a cluster under the first of those, so this does as `ray.cluster_utils` does.
 _NODE = """
@@ -46,6 +49,9 @@ _QUICK_TO_NOTICE_A_LOSS = {"health_check_initial_delay_ms": 0, "health_check_per
 
 class Cluster:
     def __init__(self):
+        # Every head serves its clients from port 23000 on, so two at once would get each other's.
+        self._alone = filelock.FileLock(Path(tempfile.gettempdir(), f"autotune-tests-ray-{os.getuid()}.lock"))
+        self._alone.acquire()
         self._folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")  # A socket's path must be short.
         port, client_port = _free_ports(2)
         self.address, self.client_address = f"{LOOPBACK}:{port}", f"ray://{LOOPBACK}:{client_port}"
@@ -74,6 +80,7 @@ class Cluster:
         for node in reversed([*self.nodes]):
             self.kill(node)
         self._folder.cleanup()
+        self._alone.release()
 
     def _start(self, environment, **options):
         """Returns a mark that all of the node's processes have in their environment."""

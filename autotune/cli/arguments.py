@@ -18,7 +18,7 @@ Dtype = Annotated[
     str | None,
     Option(
         "--dtype",
-        help="fp16, bf16, fp32, tf32, tf32x3 or fp8e4m3. Default: a model's own, else bf16, or fp16 under the interpreter.",
+        help="fp16, bf16, fp32, tf32, tf32x3 or fp8e4m3. Default: a model's own, or bf16 (fp16 if interpreted).",
     ),
 ]
 Layout = Annotated[

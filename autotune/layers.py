@@ -42,8 +42,8 @@ def look_up(stores: Iterable[Store], task: Task, gpu: Gpu, triton: str = TRITON)
     return min(found, key=lambda each: isinstance(each, str), default=None)
 
 
-def read_winners(paths: Sequence[Path], *, missing_ok: bool = False) -> list[Winner]:
-    with opened(paths, missing_ok=missing_ok) as stores:
+def read_winners(paths: Sequence[Path]) -> list[Winner]:
+    with opened(paths) as stores:
         return winners_in(stores)
 
 

@@ -3,6 +3,7 @@
 Both are made from the same records, so they have one digest, and equal winners give equal files.
 """
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -38,7 +39,7 @@ class Export:
             *(_object(each.gpu, **{name: getattr(each, name) for name in _FIELDS}) for each in self._winners),
         ]
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         """Less the calls, which a sweep updates though it changes no winner."""
         lines = sorted(json.dumps(each | {"calls": None}, sort_keys=True) for each in self._objects)

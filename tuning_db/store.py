@@ -76,12 +76,12 @@ class Store:
         where = "gpu_id IN (SELECT id FROM gpus) AND op = ? AND bucket BETWEEN ? AND ? LIMIT ?"
         return self._select(Winner, where, [op, stem, f"{stem}\x7f", limit])
 
-    def trials(self, gpu: GpuRecord | None = None) -> Iterator[Trial]:
+    def trials(self) -> Iterator[Trial]:
         """In the order they were run, or merged. They are read in batches, between which a writer can commit."""
         last = -math.inf
         while batch := self._rows(Trial, "trials.id > ? ORDER BY trials.id LIMIT ?", [last, BATCH]):
             last = batch[-1][-1]
-            yield from self._decoded(Trial, [row for row in batch if gpu is None or row[:3] == gpu[:3]])
+            yield from self._decoded(Trial, batch)
 
     def trials_of(self, gpu: GpuRecord, op: str, bucket: str) -> list[Trial]:
         """In the order they were run."""

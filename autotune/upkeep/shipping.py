@@ -1,8 +1,9 @@
 """`export` and `merge`."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from autotune import layers
 from autotune.drafts import write_whole
@@ -10,7 +11,7 @@ from autotune.errors import UsageError
 from autotune.validity import flaw
 from autotune.workloads.tally import Note, counted
 from autotune_kernels.gpu import Gpu
-from tuning_db import Export, Store, Winner, absorb, is_export, open_any
+from tuning_db import Ceilings, Export, Store, Trial, Winner, absorb, is_export, open_any
 
 
 def export(databases: Sequence[Path], output: Path, query: str | None) -> tuple[int, str]:
@@ -36,17 +37,34 @@ def export(databases: Sequence[Path], output: Path, query: str | None) -> tuple[
 
 def merge(files: Sequence[Path], database: Path, note: Note) -> Counter[str]:
     """All of the files, or none. Counts as `absorb` does."""
-    for path in files:  # Before the database is made, or locked.
-        with open_any(path) as source:
-            source.winners()
-            for _ in () if database.exists() else source.trials():  # Otherwise the transaction sees to a bad one.
-                pass
+    # Before the database is made, or locked. Where it exists, the transaction sees to a bad trial.
+    sources = [_Source.read(path, check_trials=not database.exists()) for path in files]
     tally = Counter[str]()
     with Store(database, writable=True) as store, store.writing():
-        for path in (each for each in files if not each.samefile(database)):
-            with open_any(path) as source:
-                tally += absorb(store, _sound(source.winners(), path, note), source.trials(), source.ceilings())
+        for source in (each for each in sources if not each.path.samefile(database)):
+            tally += absorb(store, _sound(source.winners, source.path, note), source.trials(), source.ceilings)
     return tally
+
+
+class _Source(NamedTuple):
+    """A file that has been checked. It is not kept open, since there may be more than a process can hold."""
+
+    path: Path
+    winners: list[Winner]
+    ceilings: Ceilings
+    has_trials: bool
+
+    @classmethod
+    def read(cls, path: Path, *, check_trials: bool) -> Self:
+        with open_any(path) as store:
+            winners = store.winners()
+            trials = sum(1 for _ in store.trials()) if check_trials else store.trial_count()
+            return cls(path, winners, store.ceilings(), trials > 0)
+
+    def trials(self) -> Iterator[Trial]:
+        if self.has_trials:
+            with Store(self.path) as store:
+                yield from store.trials()
 
 
 def _sound(winners: Iterable[Winner], path: Path, note: Note) -> list[Winner]:

@@ -38,11 +38,11 @@ from common import start
 from scenarios import SCENARIOS, Scenario
 
 TURNS, TURN_SECONDS, WARM_STEPS = 9, 0.1, 2
-MAX_VARIANTS = 3
+VARIANTS, MAX_AUTOTUNE = ("ours", "max_autotune"), "max-autotune-no-cudagraphs"
 AUTOTUNE = sys.executable, "-m", "autotune"
 COLUMNS = (
-    *("scenario", "cuda_graph", "baseline_ms", "speedup", "max_autotune_speedup", "logits_error", "gradients_error"),
-    *("compile_s", "our_compile_s", "max_autotune_compile_s", "memory_ratio"),
+    *("scenario", "cuda_graph", "variant", "baseline_ms", "speedup", "logits_error", "gradients_error"),
+    *("baseline_compile_s", "compile_s", "memory_ratio"),
 )
 
 Setting = Callable[[], AbstractContextManager[Any]]
@@ -121,7 +121,7 @@ def seconds_per_step(step: Callable[[], object], steps: int) -> float:
     return (time.perf_counter() - started) / steps
 
 
-def build_variants(scenario: Scenario, max_autotune: bool, gpu: SharedGpu) -> dict[str, Variant]:
+def build_variants(scenario: Scenario, wanted: Sequence[str], gpu: SharedGpu) -> dict[str, Variant]:
     dispatch.configure(precision=scenario.precision)
     model, step = scenario.build()
     models: dict[str, tuple[Any, Setting]]
@@ -129,15 +129,16 @@ def build_variants(scenario: Scenario, max_autotune: bool, gpu: SharedGpu) -> di
         # The compiler's own start-up would otherwise count against whichever variant comes first.
         weight = torch.ones(8, 8, device="cuda", requires_grad=True)
         torch.compile(lambda x: (x @ x).sin().sum())(weight).backward()
-        options: dict[str, Any] = {"baseline": {}, "ours": {"backend": "autotune"}}
-        options |= {"max_autotune": {"mode": "max-autotune-no-cudagraphs"}} if max_autotune else {}
+        options: dict[str, Any] = {"ours": {"backend": "autotune"}, "max_autotune": {"mode": MAX_AUTOTUNE}}
+        options["baseline"] = {}
         models = {name: (torch.compile(model, **options[name]), contextlib.nullcontext) for name in options}
         models |= {"ours": (torch.compile(model), autotune.enable)} if scenario.enabled else {}
     else:
         models = {"baseline": (model, contextlib.nullcontext), "ours": (scenario.prepare(model), autotune.enable)}
     variants = {}
-    for stage, (name, (runs, setting)) in enumerate(models.items()):
+    for stage, name in enumerate(name for name in ("baseline", *wanted) if name in models):
         gpu.wait_for_stage(stage)
+        runs, setting = models[name]
         variants[name] = Variant(functools.partial(step, runs), setting, gpu)
     return variants
 
@@ -176,32 +177,29 @@ def measure(name: str, args: argparse.Namespace, gpu: SharedGpu) -> list[dict[st
         torch.cuda.set_stream(torch.cuda.Stream())
         dispatch.configure(db=args.db)
         gpu.guard_inductor()
-        variants = build_variants(scenario, not args.no_peers, gpu)
+        variants = build_variants(scenario, args.variant or VARIANTS, gpu)
     finally:
-        gpu.wait_for_stage(MAX_VARIANTS)
+        gpu.wait_for_stage(1 + len(VARIANTS))
     with gpu.lock:
         times = [
             time_variants(variants, graphed, args.profiles, f"{name} graph={graphed}") for graphed in scenario.graphs
         ]
-    baseline, ours, peer = variants["baseline"], variants["ours"], variants.get("max_autotune")
-    shared = {
-        "logits_error": error(ours.results[:1], baseline.results[:1]),
-        "gradients_error": error(ours.results[1:], baseline.results[1:]),
-        "compile_s": f"{baseline.first_seconds:.1f}" * scenario.compiled,
-        "our_compile_s": f"{ours.first_seconds:.1f}" * scenario.compiled,
-        "max_autotune_compile_s": peer and f"{peer.first_seconds:.1f}",
-        "memory_ratio": f"{ours.peak_bytes / baseline.peak_bytes:.3f}",
-    }
+    baseline = variants.pop("baseline")
     return [
         {
             "scenario": name,
             "cuda_graph": graphed,
+            "variant": label,
             "baseline_ms": f"{1e3 * seconds['baseline']:.3f}",
-            "speedup": f"{seconds['baseline'] / seconds['ours']:.3f}",
-            "max_autotune_speedup": peer and f"{seconds['baseline'] / seconds['max_autotune']:.3f}",
-            **shared,
+            "speedup": f"{seconds['baseline'] / seconds[label]:.3f}",
+            "logits_error": error(variant.results[:1], baseline.results[:1]),
+            "gradients_error": error(variant.results[1:], baseline.results[1:]),
+            "baseline_compile_s": f"{baseline.first_seconds:.1f}" * scenario.compiled,
+            "compile_s": f"{variant.first_seconds:.1f}" * scenario.compiled,
+            "memory_ratio": f"{variant.peak_bytes / baseline.peak_bytes:.3f}",
         }
         for graphed, seconds in zip(scenario.graphs, times, strict=True)
+        for label, variant in variants.items()
     ]
 
 
@@ -223,11 +221,11 @@ def main() -> None:
     parser.add_argument("--scenario", action="append", choices=SCENARIOS, help="run only these")
     parser.add_argument("--eager", action="store_true", help="run the eager scenarios instead of the compiled ones")
     parser.add_argument("--swept", action="store_true", help="the database already has the winners")
-    parser.add_argument("--no-peers", action="store_true", help="leave out max-autotune, which takes many minutes")
+    parser.add_argument("--variant", action="append", choices=VARIANTS, help="compare only these with the baseline")
     parser.add_argument("--profiles", type=Path, help="list each variant's kernels and their times in this file")
     args = parser.parse_args()
     names = args.scenario or [name for name, scenario in SCENARIOS.items() if scenario.compiled != args.eager]
-    if not args.swept:
+    if not args.swept and "ours" in (args.variant or VARIANTS):
         record_and_sweep(names, args.db)
     print(f"{start()}, transformers {transformers.__version__}", file=sys.stderr)
     table = csv.DictWriter(sys.stdout, COLUMNS, lineterminator="\n")

@@ -159,9 +159,9 @@ def _launch(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Autotuner.run(tuner, *args, **kwargs)
 
 
-def measure(name: str, folder: Path, retuned: int) -> dict[str, Any]:
-    """Return a row. This process's Triton cache is empty, and the sweeps have another, so neither helps the other."""
-    make_step, work, plain, widened = SCENARIOS[name], folder / "work.json", folder / "plain.db", folder / "widened.db"
+def record_and_sweep(name: str, folder: Path) -> float:
+    """Fill `plain.db` and `widened.db`, and return the plain sweep's seconds. It starts from an empty Triton cache."""
+    work, plain, widened = folder / "work.json", folder / "plain.db", folder / "widened.db"
 
     def command(*args: Any, cache: str) -> float:
         started, environment = time.perf_counter(), os.environ | {"TRITON_CACHE_DIR": str(folder / cache)}
@@ -171,30 +171,42 @@ def measure(name: str, folder: Path, retuned: int) -> dict[str, Any]:
     command("record", "-o", work, "--", sys.executable, __file__, "--play", name, cache="recording")
     recording = json.loads(work.read_text())
     work.write_text(json.dumps(recording | {"calls": [call for call in recording["calls"] if "kernel" in call]}))
-    sweep_seconds = command("sweep", work, *IMPORTS, "--db", plain, cache="sweep")
+    seconds = command("sweep", work, *IMPORTS, "--db", plain, cache="sweep")
     widened.write_bytes(plain.read_bytes())
     command("sweep", work, *IMPORTS, "--widen", "--db", widened, cache="sweep")
+    return seconds
 
-    step, started = make_step(RECORDED_LENGTHS[0]), time.perf_counter()
+
+def first_step_seconds(name: str) -> float:
+    step, started = SCENARIOS[name](RECORDED_LENGTHS[0]), time.perf_counter()
     step()
     torch.cuda.synchronize()
-    first_step_seconds = time.perf_counter() - started
+    return time.perf_counter() - started
+
+
+def count_benchmarks(name: str, database: Path) -> int:
     with (
-        tuned_by(plain),
+        tuned_by(database),
         mock.patch.object(Autotuner, "check_disk_cache", _benchmark),
         mock.patch.object(Autotuner, "_bench", autospec=True, side_effect=Autotuner._bench) as benchmarks,
     ):
         for length in (*RECORDED_LENGTHS, *UNSEEN_LENGTHS):
-            make_step(length)()
-    speedup, widened_speedup = speedups(step, [plain, widened])
+            SCENARIOS[name](length)()
+    return benchmarks.call_count
+
+
+def measure(name: str, folder: Path, retuned: int) -> dict[str, Any]:
+    make_step, plain = SCENARIOS[name], folder / "plain.db"
+    times = {"sweep_s": record_and_sweep(name, folder), "first_step_s": first_step_seconds(name)}
+    benchmarks = count_benchmarks(name, plain)
+    speedup, widened = speedups(make_step(RECORDED_LENGTHS[0]), [plain, folder / "widened.db"])
     unseen = [speedup_over_retuning(make_step(length), plain) for length in UNSEEN_LENGTHS[:retuned]]
     return {
         "scenario": name,
-        "first_step_s": f"{first_step_seconds:.1f}",
-        "sweep_s": f"{sweep_seconds:.1f}",
-        "benchmarks": benchmarks.call_count,
+        **{column: f"{seconds:.1f}" for column, seconds in times.items()},
+        "benchmarks": benchmarks,
         "speedup": f"{speedup:.3f}",
-        "widened": f"{widened_speedup:.3f}",
+        "widened": f"{widened:.3f}",
         "unseen": unseen and f"{statistics.geometric_mean(unseen):.3f}",
         "host_share": f"{host_share(make_step(HOST_LENGTH), plain):.2f}",
     }

@@ -18,6 +18,7 @@ from autotune_kernels.int4.wgmma import family as wgmma_family
 from autotune_kernels.launch.binding import bind
 from support import DEVICE, GPU, assert_near, compiling, needs_gpu
 from support.gluon import emulate
+from support.sass import early_reads
 
 
 class SmallHopper(Gpu):
@@ -48,9 +49,9 @@ CASES = [
     (RAGGED, mma(8, 64, 256, 4, 4)),
     (GATED, mma(8, 64, 128, 4, 3, split_k=2)),
     (BY_ROW, mma(16, 16, 512, 4, 3)),
-    (PLAIN, wgmma(8, 64, 4, in_flight=2)),
-    (replace(RAGGED, n=131), wgmma(8, 64, 4, split_k=2)),
-    (GATED, wgmma(8, 64, 4, split_k=3, in_flight=2)),
+    (PLAIN, wgmma(16, 64, 4, in_flight=2)),
+    (replace(RAGGED, n=131), wgmma(16, 64, 4, split_k=2)),
+    (GATED, wgmma(16, 64, 4, split_k=3, in_flight=2)),
     (BY_ROW, wgmma(16, 128, 8)),
 ]
 
@@ -129,6 +130,8 @@ def test_the_compiled_loops_unpack_in_registers_and_keep_the_tensor_cores_busy()
         ampere = process.receive()
         process.send(compiling.compiled, replace(problem, residual=True), many, H100, INT4)
         hopper = process.receive()
+        process.send(compiling.compiled, PLAIN, wgmma(min(wgmma_family.CHOICES["block_m"]), 64, 4), H100, INT4)
+        narrowest = process.receive()
     assert ampere.shared <= mma_family.shared_bytes(problem, few)
     assert hopper.shared <= wgmma_family.shared_bytes(problem, many) <= H100.shared_bytes
     for kernel, multiply in ((ampere, "HMMA"), (hopper, "HGMMA")):
@@ -138,3 +141,5 @@ def test_the_compiled_loops_unpack_in_registers_and_keep_the_tensor_cores_busy()
     assert set(re.findall(r"(?:LDG|STG)\.E\S*", hopper.sass)) == {"LDG.E.128", "STG.E.128"}
     # A serialised loop would wait after each wgmma, and for all of them.
     assert (hopper.sass.count("HGMMA.64x128x16"), hopper.sass.count("DEPBAR.LE gsb0, 0x1")) == (8, 4)
+    assert not early_reads(hopper.sass)
+    assert not early_reads(narrowest.sass)

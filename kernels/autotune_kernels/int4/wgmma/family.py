@@ -24,7 +24,8 @@ from autotune_kernels.sizes import cdiv
 
 NAME = "int4_wgmma"
 CHOICES: Choices = {
-    "block_m": (8, 16, 32, 64, 128, 256),
+    # wgmma also takes 8 tokens, but ptxas then moves the reads of its four sums ahead of the wait for them.
+    "block_m": (16, 32, 64, 128, 256),
     "block_n": (64, 128, 256),
     "block_k": (BLOCK,),
     "warps": (4, 8, 16),

@@ -2,9 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
 import triton
 
@@ -14,7 +16,7 @@ from autotune.search.loop import TuningLoop
 from autotune.user_kernels.copies import Copies, comparable
 from autotune.user_kernels.dummy_inputs import vary_inputs_
 from autotune.user_kernels.errors import InconclusiveError, NoMajorityError, NoRightConfigError, context_is_lost
-from autotune.user_kernels.event_bench import EventBench
+from autotune.user_kernels.event_bench import TRIAL_ROUNDS, EventBench
 from autotune.user_kernels.footprint import Footprint
 from autotune.user_kernels.problem import UserConfig
 from autotune.user_kernels.recorded import contents
@@ -33,6 +35,25 @@ class Verdict(NamedTuple):
     checked: bool
     refusal: str | None = None
     """Why no winner may be stored. A `tunable` kernel gets none without a check."""
+
+
+class WorkerEventBench(EventBench):
+    """An author's `do_bench` may only wrap Triton's, which takes 125 ms a config and would be most of a sweep's time.
+
+    So the wrapper runs, but the timing beneath it is ours. Only a worker may do that, as it has no other threads.
+    """
+
+    def _call_do_bench(self, launch: Callable[[], None], candidate: UserConfig) -> float:
+        tritons = triton.testing.do_bench
+
+        def do_bench(fn: Callable[[], None], *args: Any, quantiles: Sequence[float] | None = None, **more: Any) -> Any:
+            if fn is not launch or not quantiles:
+                return tritons(fn, *args, quantiles=quantiles, **more)
+            samples = [self._queue_sample(candidate) for _ in range(TRIAL_ROUNDS)]
+            return np.quantile([read() / 1e3 for read in samples], quantiles).tolist()
+
+        with mock.patch.object(triton.testing, "do_bench", do_bench):
+            return super()._call_do_bench(launch, candidate)
 
 
 class ReplayBench:
@@ -104,6 +125,6 @@ class ReplayBench:
 
     def _new_bench(self) -> EventBench:
         kernel, launch, _ = self._replay
-        return EventBench(
+        return WorkerEventBench(
             kernel, launch.grid, Copies(self._footprint, launch.args, launch.kwargs), self._gpu, self._device
         )

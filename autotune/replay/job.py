@@ -5,6 +5,7 @@ compared before the finalists are rebenchmarked, when all the configs that vote 
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -36,6 +37,7 @@ class ReplayJob(Job):
         self.task, self._launches, self._timed_launch = task, problem.launches, problem.launches[0]
         self._problem = RecordedProblem((self._timed_launch,))  # This is sent to a child process with every call.
         self._checks = Checks(task.op, problem, self.loop, context, self._record)
+        self._listed = set(listed)
         self._unexplained: dict[UserConfig, TrialResult] = {}
         self._banned = dict.fromkeys(banned, TrialResult(Status.CRASHED))
         if not listed:
@@ -50,6 +52,11 @@ class ReplayJob(Job):
     def rebenchmark_seconds(self) -> float:
         """A budget must also leave time for the checks, which come first."""
         return super().rebenchmark_seconds + self._checks.expected_seconds(self.time_us)
+
+    async def run_trials(self, count: int, seconds_left: Callable[[], float] | None = None) -> None:
+        """The author's configs are all tried whatever their times, so with no budget they make one batch."""
+        untried = len(self._listed - self.loop.results.keys())
+        await super().run_trials(count if seconds_left else max(count, untried), seconds_left)
 
     async def _screen_finalists(self) -> bool:
         if self._checks.new_configs:

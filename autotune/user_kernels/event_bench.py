@@ -23,7 +23,9 @@ from autotune_kernels.gpu import Gpu
 TRIAL_ROUNDS, FINAL_ROUNDS, SLOW_ROUNDS = 7, 25, 3
 SLOW_US = 5000
 L2_FLUSH = 4
-"""This multiple of the L2's size is read before each launch, which also keeps the GPU busy while the host launches."""
+"""This multiple of the L2's size is read before each launch."""
+HEAD_START_CYCLES = 500_000
+"""The GPU idles this long before a sample, or it would pass the first event before the host has launched."""
 
 
 class EventBench:
@@ -80,18 +82,26 @@ class EventBench:
 
     def _sample(self, candidate: UserConfig) -> Callable[[], float]:
         """Queue one launch, and return a function that waits for it and returns its microseconds."""
-        if self._tuner._do_bench:
-            time_us = to_us(self._tuner._do_bench(lambda: self._launch(candidate), quantiles=(0.5, 0.2, 0.8)))
-            return lambda: time_us
+        if not self._tuner._do_bench:
+            return self._queue_sample(candidate)
+        time_us = self._call_do_bench(functools.partial(self._launch, candidate), candidate)
+        return lambda: time_us
+
+    def _call_do_bench(self, launch: Callable[[], None], candidate: UserConfig) -> float:
+        return to_us(self._tuner._do_bench(launch, quantiles=(0.5, 0.2, 0.8)))
+
+    def _queue_sample(self, candidate: UserConfig) -> Callable[[], float]:
         with self._prepare(candidate) as launch:
             if self._flush is None:
                 time_us = wall_us(launch, ())
                 return lambda: time_us
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            stream = torch.cuda.current_stream(self._flush.device)
+            torch.cuda._sleep(HEAD_START_CYCLES)
             self._flush.amax()
-            start.record()
+            start.record(stream)
             launch()
-            end.record()
+            end.record(stream)
         return lambda: elapsed_us((start, end))
 
     def _launch(self, candidate: UserConfig) -> None:

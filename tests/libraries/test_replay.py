@@ -34,6 +34,10 @@ def no_larger_than_the_input(configs, named, **_):
     return [config for config in configs if config.kwargs["BLOCK"] <= int(named["x_ptr"].max())]
 
 
+def with_ten_seconds_added(call, quantiles):
+    return [1e4 + time for time in triton.testing.do_bench(call, quantiles=quantiles)]
+
+
 @triton.jit
 def swapped(y_ptr, x_ptr, n, BLOCK: tl.constexpr):
     pass
@@ -42,6 +46,7 @@ def swapped(y_ptr, x_ptr, n, BLOCK: tl.constexpr):
 # Each puts an autotuner on a function of another package.
 plain = triton.autotune(blocks(16, 32), ["n"])(double)
 twin = triton.autotune([*blocks(16), *blocks(32, FAULT=2)], ["n"])(double)
+wrapping = triton.autotune(blocks(16, 32), ["n"], do_bench=with_ten_seconds_added)(double)
 peeking = triton.autotune(blocks(16, 32, 64), ["n"], {"early_config_prune": no_larger_than_the_input})(double)
 heuristic = triton.autotune(blocks(16, 32), [])(triton.heuristics({"FAULT": lambda named: named["n"] // 300})(double))
 
@@ -145,3 +150,13 @@ def test_no_launch_is_left_out_in_silence(record, monkeypatch):
     monkeypatch.setattr(recorder, "capturing", lambda device: True)
     tasks, [left_out] = record(plain, (randn(), zeros(), N))
     assert (tasks, "capture" in left_out) == ([], True)
+
+
+def test_a_worker_runs_an_author_s_do_bench_but_not_triton_s_slow_one_beneath_it(record, monkeypatch):
+    monkeypatch.setattr(graph_bench, "_bench", None)
+    monkeypatch.setattr(triton.testing, "do_bench", lambda *_, **__: [1e6])
+    [task], _ = record(wrapping, (randn(), zeros(), N))
+    graph_bench.load(task.op, task.problem, gpu_of(HERE), HERE.index)
+    result = graph_bench.run(task.op.bench_type.trial, UserConfig.of(wrapping.configs[0]))
+    assert 1e7 < result.time_us < 1e9
+    assert triton.testing.do_bench(None) == [1e6]

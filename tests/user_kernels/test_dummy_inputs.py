@@ -7,6 +7,7 @@ import triton.language as tl
 
 import autotune
 from autotune import dispatch
+from autotune.user_kernels.launch_path import LaunchPath
 from support import DEVICE, needs_gpu, runs
 from support.tunables import Clock, N, assert_doubles, blocks, double, grid, randn, rejected, stored_winners, zeros
 
@@ -135,8 +136,8 @@ def test_launches_that_show_nothing_seldom_run_trials(db, fill, most_trials):
 @needs_gpu
 def test_an_untuned_key_takes_the_warm_path_between_looks(monkeypatch):
     kernel, slow = autotune.tunable(blocks(64, 128))(double), []
-    launch_slowly = kernel._launch_slowly
-    monkeypatch.setattr(kernel, "_launch_slowly", lambda *args: slow.append(1) or launch_slowly(*args))
+    launch_slowly = LaunchPath._launch_slowly
+    monkeypatch.setattr(LaunchPath, "_launch_slowly", lambda *args: slow.append(1) or launch_slowly(*args))
     x, y = zeros(), zeros()
     with runs(predicted=2000):
         for _ in range(2000):

@@ -41,7 +41,8 @@ LAYERS = {
     "gpt-oss-120b": "2880,2880,128,4",
 }
 """Each layer's hidden size, width, experts and top k. All are run with a plain SwiGLU."""
-BANDS = {1: "1 token", 16: "16 and 128 tokens", 128: "16 and 128 tokens", 1024: "from 1,024", 4096: "from 1,024"}
+BANDS = {4096: "from 1,024", 1024: "from 1,024", 128: "16 and 128 tokens", 16: "16 and 128 tokens", 1: "1 token"}
+"""The most tokens come first, since Liger tunes itself for a layer's first call and keeps those configs."""
 GROUPED_TOKENS, TRAINING_TOKENS = (16, 4096), 4096
 COLUMNS = "kind", "layer", "problem", "routing", "torch_us", "ours_us", "ours", "liger", "share_of_limit", "tflops"
 
@@ -125,7 +126,7 @@ def measure(task: Task, rates: Mapping[str, float], peers: bool) -> Iterator[dic
         for name, runner in runners.items():
             if not (error := float((runner(*sets[0]) - expected).norm() / expected.norm())) < 2e-2:
                 sys.exit(f"{problem}: {name} has an error of {error:.1e}")
-        torch.cuda.empty_cache()  # A capture cannot reclaim cached memory.
+        GemmBench.timer.release_memory()
         calls = GemmBench.timer.calls_for(runners["ours"], sets)
         samples = GemmBench.timer.time_interleaved(list(runners.values()), calls, ROUNDS, SAMPLE_US)
         us = dict(zip(runners, map(statistics.median, samples), strict=True))

@@ -17,6 +17,8 @@ from autotune_kernels.launch import binding, scratch
 from tuning_db import Status
 
 SAMPLE_US = 1500
+MAX_CACHED = 0.25
+"""The share of the GPU's memory that may stay cached from one problem to the next. Allocating it anew takes time."""
 
 
 class GraphBench:
@@ -132,6 +134,8 @@ def load(op: AnyOp, problem: Problem, gpu: Gpu, index: int | None) -> bool:
     # Users' kernels may share a name and their arguments.
     if _bench is None or (_bench.op.name, _bench.problem) != (op.name, problem) or not (op.built_in or _bench.op == op):
         _bench = None  # Frees the last problem's tensors first.
+        if index is not None and torch.cuda.memory_reserved() > MAX_CACHED * gpu.memory_bytes:
+            _timer.release_memory()
         try:
             _bench = bench_type_of(op)(
                 op, problem, gpu, torch.device("cpu" if index is None else f"cuda:{index}"), _timer

@@ -36,6 +36,11 @@ class GraphTimer:
         # The graphs share a memory pool, or each would cost a cudaMalloc. A pool lives as long as one of its graphs.
         self._first: torch.cuda.CUDAGraph | None = None
 
+    def release_memory(self) -> None:
+        """Give the pool and torch's cache back to the driver, which a capture cannot do when it runs out of memory."""
+        self._first = None
+        torch.cuda.empty_cache()
+
     def calls_for(self, runner: Runner, sets: Sequence[Inputs]) -> list[Inputs]:
         """Return the sets of inputs, repeated until they make a graph that is long enough."""
         runner(*sets[0])

@@ -101,6 +101,15 @@ def random_fp8(*shape: int) -> QuantizedWeight:
     return QuantizedWeight.from_checkpoint(tensors, "fp8")
 
 
+def gemlite_layer(levels: Tensor, scales: Tensor) -> Any:
+    """gemlite ships configs for the H100, which serve other Hopper GPUs too. For other layers it tunes itself."""
+    import gemlite.helper
+
+    if describe_gpu(0).has_wgmma:
+        gemlite.load_config(str(Path(gemlite.__file__).with_name("configs") / "h100.json"))
+    return gemlite.helper.A16Wn().from_weights(levels, scales, torch.full_like(scales, 8), 4, GROUP)
+
+
 def int4_cases(layers: Mapping[str, tuple[int, ...]], timed: bool) -> Iterator[Case]:
     for name, (n, k) in layers.items():
         weight, levels, scales = random_int4(n, k)
@@ -111,10 +120,7 @@ def int4_cases(layers: Mapping[str, tuple[int, ...]], timed: bool) -> Iterator[C
             arguments = packed, GROUP, torch.stack((scales.T, torch.zeros_like(scales.T)), 2).contiguous()
             libraries["torch_int4"] = torch._weight_int4pack_mm, copies(arguments, weight.nbytes)
         if timed and importlib.util.find_spec("gemlite"):
-            from gemlite.helper import A16Wn
-
-            modules = [(A16Wn().from_weights(levels, scales, torch.full_like(scales, 8), 4, GROUP),) for _ in ours]
-            libraries["gemlite"] = (lambda x, module: module(x)), modules
+            libraries["gemlite"] = (lambda x, module: module(x)), [(gemlite_layer(levels, scales),) for _ in ours]
         for tokens, band in INT4_BANDS.items():
             x = randn(tokens, k)
             runners = {

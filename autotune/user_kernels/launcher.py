@@ -13,6 +13,7 @@ from triton.runtime.autotuner import Heuristics
 from autotune.user_kernels.errors import NeedsTensorsError
 from autotune.user_kernels.footprint import flatten, tensor_of
 from autotune_kernels.devices import INTERPRETING
+from autotune_kernels.launch.cache_key import settle_cache_key
 from autotune_kernels.launch.interpreter import interpreting
 
 Arguments = tuple[Any, ...]
@@ -47,6 +48,7 @@ def split_heuristics(kernel: Any) -> tuple[Any, dict[str, Callable[[Keywords], A
 class Launcher:
     def __init__(self, kernel: Any, config: Any) -> None:
         self.kernel, self.config, self.knobs = kernel, config, config.all_kwargs()
+        settle_cache_key(split_heuristics(kernel)[0])
 
     def name_arguments(self, grid: Any, args: Arguments, kwargs: Keywords) -> Keywords:
         """Return the dict of arguments that Triton passes to hooks."""

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.launch.arguments import Pointer, fill_slots, flatten_into
+from autotune_kernels.launch.cache_key import settle_cache_key
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class KernelCall:
     def compile(self) -> Any:
         """Compile for the current device, or fetch from Triton's cache."""
         arguments = fill_slots(self.arguments)
+        for value in (self.kernel, *self.constants.values()):
+            settle_cache_key(value)
         return self.kernel.run(*arguments, **self.constants, **self.options, grid=(self.programs,), warmup=True)
 
     def compile_for(self, gpu: Gpu) -> Any:

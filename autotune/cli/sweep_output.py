@@ -137,7 +137,7 @@ def _print_winners(results: Sequence[BucketResult], platform: Platform, several:
         title = rows.heading(platform.gpu.name) + f", Triton {platform.triton}" * several
         console.table(title, rows.COLUMNS, map(rows.cells, winners))
     if speedups := [winner.gain for winner in winners if winner.gain]:
-        won = sum(winner.beats_torch for winner in winners)
+        won = sum(winner.beats_torch for winner in winners if winner.gain)
         geomean = statistics.geometric_mean(speedups)
         print(f"geomean x{geomean:.2f}; faster than PyTorch in {won} of {len(speedups)} buckets")
     if noisy := sum(winner.noisy for winner in winners):

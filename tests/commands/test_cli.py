@@ -12,13 +12,23 @@ import torch
 import typer
 
 from autotune import cli, dispatch
+from autotune.base.task import Task
 from autotune.cli import sweep_output
 from autotune.sweep import targets
+from autotune.sweep.driver import BucketResult, State
 from autotune_kernels import devices
+from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gpu import KNOWN_GPUS
 from support import GPU, ROOT, assert_matmul, needs_no_gpu, problem, python, randn, store_winners, winner
 
 H100 = KNOWN_GPUS["h100"]
+
+
+def test_a_sweep_s_summary_counts_only_the_buckets_that_pytorch_could_run(capsys):
+    platform, task = targets.Platform(H100, "3.6"), Task(GEMM, problem())
+    results = [BucketResult(platform, task, State.TUNED, winner(torch_us=us)) for us in (20.0, 5.0, None)]
+    sweep_output._print_winners(results, platform, several=False)
+    assert "geomean x1.00; faster than PyTorch in 1 of 2 buckets" in capsys.readouterr().out
 
 
 def test_sweep_show_explain_dispatch(autotune, db):

@@ -51,15 +51,11 @@ Setting = Callable[[], AbstractContextManager[Any]]
 def record_and_sweep(names: Sequence[str], database: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = [f"{folder}/{name}.json" for name in names]
-        programs = [
-            subprocess.Popen(
-                [*AUTOTUNE, "record", "-o", file, "--", sys.executable, Path(__file__).with_name("scenarios.py"), name],
-                env=os.environ | {"AUTOTUNE_PRECISION": SCENARIOS[name].precision or ""},
-            )
-            for name, file in zip(names, files, strict=True)
-        ]
-        if any([program.wait() for program in programs]):  # noqa: C419
-            sys.exit("a scenario could not be recorded")
+        # One at a time: Inductor times whether to pad a matmul, and a disturbed timing would record the wrong shape.
+        for name, file in zip(names, files, strict=True):
+            program = sys.executable, Path(__file__).with_name("scenarios.py"), name
+            environment = os.environ | {"AUTOTUNE_PRECISION": SCENARIOS[name].precision or ""}
+            subprocess.run([*AUTOTUNE, "record", "-o", file, "--", *program], env=environment, check=True)
         subprocess.run([*AUTOTUNE, "sweep", *files, "--db", database], stdout=sys.stderr, check=True)
 
 
@@ -97,12 +93,12 @@ class Variant:
         with setting(), fresh_cache(delete=False):
             del os.environ["TRITON_CACHE_DIR"]  # As by default, our kernels come from the cache that the sweep filled.
             self.first_seconds = seconds_per_step(step, 1) - gpu.waited_seconds
-            seconds_per_step(step, WARM_STEPS)
-            torch.cuda.reset_peak_memory_stats()
-            torch.manual_seed(0)  # Every variant then drops out the same elements.
-            results = step()
-            self.peak_bytes = torch.cuda.max_memory_allocated()
-        self.results = [result.cpu() for result in results]
+            with gpu.lock:
+                seconds_per_step(step, WARM_STEPS)
+                torch.cuda.reset_peak_memory_stats()
+                torch.manual_seed(0)  # Every variant then drops out the same elements.
+                self.results = [result.cpu() for result in step()]
+                self.peak_bytes = torch.cuda.max_memory_allocated()
 
     def runner(self, graphed: bool) -> Callable[[], object]:
         if not graphed:

@@ -6,13 +6,13 @@ import time
 import torch
 import transformers
 
-ROUNDS, BATCHES = 15, 20
+ROUNDS, BATCHES = 10, 10
 
 torch.manual_seed(0)
 config = transformers.BertConfig()
 model = transformers.AutoModelForSequenceClassification.from_config(config, dtype=torch.bfloat16).cuda().eval()
 compiled = torch.compile(model)
-tokens = torch.randint(config.vocab_size, (32, 256), device="cuda")
+tokens = torch.randint(config.vocab_size, (128, 256), device="cuda")
 mask = torch.ones_like(tokens)
 
 milliseconds = []

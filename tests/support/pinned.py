@@ -112,7 +112,9 @@ FAMILY_CALLS = {
     "experts by pointers": experts("pointer", POINTER),
     "experts by TMA": experts("tma", TMA),
     "warps along K": int4("int4_mma", INT4_TILE, gpu=A100, knobs={"block_n": 32, "block_k": 256, "split_k": 2}),
-    "weights in registers": int4("int4_wgmma", INT4_TILE, "fp16", knobs={"split_k": 2}, group=64, zeros=True),
+    "weights in registers": int4(
+        "int4_wgmma", INT4_TILE, "fp16", knobs={"block_m": 16, "split_k": 2}, group=64, zeros=True
+    ),
     "gathered and unpacked": int4("unpack_pointer", POINTER, gpu=A100, zeros=True, act_order=True),
     "unpacked for TMA": int4("unpack_tma", TMA),
     "unpacked for wgmma": int4("unpack_hopper", HOPPER),

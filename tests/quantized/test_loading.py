@@ -228,3 +228,14 @@ def test_a_compiled_model_runs_in_cuda_graphs(tmp_path):
     with torch.no_grad():
         for _ in range(3):
             assert_near(compiled(TOKENS.to(DEVICE)).cpu(), expected(TOKENS).logits, "tf32")
+
+
+def test_saving_the_model_is_refused_and_leaves_its_checkpoint_whole(tmp_path):
+    expected = save_quantized(qwen(), tmp_path, "awq")
+    model = autotune.load_quantized(build(qwen()), tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    for each in (model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match="cannot be saved"):
+            each.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+    assert_same_logits(autotune.load_quantized(build(qwen()), tmp_path), expected)

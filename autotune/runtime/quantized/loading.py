@@ -3,7 +3,7 @@
 import re
 import warnings
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,16 @@ def load_quantized(model: Model, folder: PathLike, *, device: torch.device | str
         run_untuned(_Loader(model, Checkpoint(path), torch.device(device)).load)
     if model.can_generate() and (settings := read_json(path / "generation_config.json")):
         model.generation_config = GenerationConfig.from_dict(settings)
+    model.save_pretrained = _refuse_to_save
     return model.to(device).eval()  # type: ignore[no-any-return]
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    """Nothing could load the folder that `save_pretrained` writes, and it may be the checkpoint's own."""
+    raise UsageError(
+        "a model from load_quantized cannot be saved, because its weights are in the kernels' own layout; "
+        "keep or copy the checkpoint that it was loaded from"
+    )
 
 
 class _Loader:

@@ -20,7 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -38,7 +38,8 @@ from common import start
 from scenarios import SCENARIOS, Scenario
 
 TURNS, TURN_SECONDS, WARM_STEPS = 9, 0.1, 2
-VARIANTS, MAX_AUTOTUNE = ("ours", "max_autotune"), "max-autotune-no-cudagraphs"
+VARIANTS: dict[str, Any] = {"ours": {"backend": "autotune"}, "max_autotune": {"mode": "max-autotune-no-cudagraphs"}}
+"""What each variant passes to `torch.compile`."""
 AUTOTUNE = sys.executable, "-m", "autotune"
 COLUMNS = (
     *("scenario", "cuda_graph", "variant", "baseline_ms", "speedup", "logits_error", "gradients_error"),
@@ -117,7 +118,7 @@ def seconds_per_step(step: Callable[[], object], steps: int) -> float:
     return (time.perf_counter() - started) / steps
 
 
-def build_variants(scenario: Scenario, wanted: Sequence[str], gpu: SharedGpu) -> dict[str, Variant]:
+def build_variants(scenario: Scenario, wanted: Collection[str], gpu: SharedGpu) -> dict[str, Variant]:
     dispatch.configure(precision=scenario.precision)
     model, step = scenario.build()
     models: dict[str, tuple[Any, Setting]]
@@ -125,8 +126,7 @@ def build_variants(scenario: Scenario, wanted: Sequence[str], gpu: SharedGpu) ->
         # The compiler's own start-up would otherwise count against whichever variant comes first.
         weight = torch.ones(8, 8, device="cuda", requires_grad=True)
         torch.compile(lambda x: (x @ x).sin().sum())(weight).backward()
-        options: dict[str, Any] = {"ours": {"backend": "autotune"}, "max_autotune": {"mode": MAX_AUTOTUNE}}
-        options["baseline"] = {}
+        options = {"baseline": {}, **VARIANTS}
         models = {name: (torch.compile(model, **options[name]), contextlib.nullcontext) for name in options}
         models |= {"ours": (torch.compile(model), autotune.enable)} if scenario.enabled else {}
     else:

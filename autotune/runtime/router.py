@@ -164,6 +164,12 @@ def _gpu_of(device: torch.device) -> Gpu:
     return gpu
 
 
+def run_untuned(function: Callable[..., T], *args: Any) -> T:
+    """Run a function whose operators are left to PyTorch. They are not recorded, and are no misses under `enable()`."""
+    with recording.paused():
+        return bypass.run(function, *args)
+
+
 def count_miss(op: Any, problem: Problem, gpu: Gpu | None, count: int = 1) -> None:
     bucket = op, problem.bucket, gpu
     if first := misses.get(bucket):

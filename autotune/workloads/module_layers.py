@@ -39,7 +39,7 @@ def _read_model(model: Any, quantization: Any, tp: int, note: Note) -> Model:
         if linear.outputs and linear.inputs
     }
     sublayers, experts = list(find_sublayers(model, linears)), dict(_find_experts(model))
-    splits = _planned_splits(model, linears, sublayers)
+    splits = _planned_splits(model, linears)
     if tp > 1:
         note("split the layers " + ("by the model's tensor-parallel plan" if splits else "by heads and by MLP width"))
     for path, split in (splits or _usual_splits(model, linears, sublayers)).items():
@@ -89,7 +89,7 @@ def _usual_splits(model: Any, linears: Mapping[str, Linear], sublayers: Sequence
     return splits | {path: "gathered" for path in heads if path in linears}
 
 
-def _planned_splits(model: Any, linears: Mapping[str, Linear], sublayers: Sequence[Sublayer]) -> dict[str, Split]:
+def _planned_splits(model: Any, linears: Mapping[str, Linear]) -> dict[str, Split]:
     """Return the splits of the model's own plan, or none if it has no plan for the layers in its blocks."""
     plan, splits = model.tp_plan or {}, dict[str, Split]()
     for path, linear in linears.items():

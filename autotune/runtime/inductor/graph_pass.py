@@ -19,7 +19,7 @@ from autotune.runtime.inductor.choosing import Decision, decide, digest_choices
 from autotune.runtime.inductor.misses import collect_after_compile, note_miss
 from autotune.runtime.inductor.nodes import value
 from autotune.runtime.inductor.patterns import GEMMS, Match, Matcher
-from autotune.runtime.router import Router, bypass, up_to_date_router
+from autotune.runtime.router import Router, run_untuned, up_to_date_router
 
 T = TypeVar("T")
 
@@ -52,8 +52,8 @@ def cache_key() -> str:
 
 def _unobserved(function: Callable[..., T], *args: Any) -> T:
     """Matching runs operators on small real tensors, which are neither the program's calls nor to be traced."""
-    with recording.paused(), unset_fake_temporarily():
-        return bypass.run(function, *args)
+    with unset_fake_temporarily():
+        return run_untuned(function, *args)
 
 
 def _choose_match(router: Router, matches: Iterator[Match], noted: set[Node]) -> tuple[Match | None, list[Decision]]:

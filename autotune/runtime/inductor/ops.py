@@ -13,7 +13,7 @@ from autotune.runtime.inductor.forms import Form
 from autotune.runtime.modes import torch_precision
 from autotune.runtime.operation import Call, Lowered
 from autotune.runtime.policy import TORCH
-from autotune.runtime.router import bypass, calls, current_router, overridden, plans
+from autotune.runtime.router import bypass, calls, current_router, overridden, plans, run_untuned
 from autotune.runtime.running import execute, first_plan
 from autotune_kernels.tensors import NoKernelError
 
@@ -66,8 +66,7 @@ def _recording_runner(form: Form, call: Call) -> Runner:
     """Log the problem, and run PyTorch's kernels so that recording compiles none of ours."""
 
     def run(inputs: tuple[Tensor, ...], out: Tensor | None) -> Any:
-        with recording.paused():
-            return bypass.run(form.run_in_torch, inputs, out)
+        return run_untuned(form.run_in_torch, inputs, out)
 
     try:
         lowered = call.operation.to_problem(call, current_router().numerics())

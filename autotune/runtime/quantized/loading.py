@@ -14,7 +14,8 @@ from autotune.runtime.moe.transformers_backend import fused_activation
 from autotune.runtime.quantized.checkpoint import Checkpoint, read_json
 from autotune.runtime.quantized.modules import QuantizedExperts, QuantizedLinear
 from autotune.runtime.quantized.names import Source, Sources, place
-from autotune.runtime.quantized.weight import QuantizedWeight, run_untuned
+from autotune.runtime.quantized.weight import QuantizedWeight
+from autotune.runtime.router import run_untuned
 from autotune_kernels.block_scaled.problem import SCALE_BLOCK
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from autotune.base.settings import one_of
-from autotune.runtime import recording
 from autotune.runtime.quantized.formats import READERS, Fp8Tensors, Int4Tensors
-from autotune.runtime.router import bypass
+from autotune.runtime.router import run_untuned
 from autotune_kernels.block_scaled import reference
 from autotune_kernels.int4 import packing
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,12 +72,6 @@ class QuantizedWeight:
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({'fp8' if self.is_fp8 else 'int4'}, shape={list(self.shape)}, device='{self.device}')"
-
-
-def run_untuned(function: Callable[[], T]) -> T:
-    """Run work that is done only once. Its operators are not recorded, and are no misses under `enable()`."""
-    with recording.paused():
-        return bypass.run(function)
 
 
 def _pack(read: Int4Tensors | Fp8Tensors) -> QuantizedWeight:

@@ -96,7 +96,7 @@ def run(
             store,
             options,
             below=below,
-            prepare=prepare,
+            importer=prepare,
             progress=lambda done: update(done * total),
             note=note,
         )

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.base.task import Task
 from autotune.base.text import Note
-from autotune.replay.inspecting import Inspection, inspect_launch
+from autotune.replay.inspecting import Inspection, import_kernels, inspect_launch
 from autotune.replay.op import RecordedKernel, parts_of
 from autotune.replay.problem import TUNE_IN_PROGRAM, RecordedProblem
 from autotune.search.loop import first_to_try
@@ -51,11 +52,19 @@ class KernelImporter:
     note: Note
 
     def __call__(self, tasks: Sequence[Task], target: Target) -> list[Task]:
+        return asyncio.run(self.prepare(tasks, target))
+
+    def preloader(self, tasks: Sequence[Task]) -> Callable[[], object] | None:
+        locations = {str(parts_of(task)[0].location) for task in tasks if not why_not_importable(task, self.packages)}
+        return functools.partial(import_kernels, sorted(locations), self.packages) if locations else None
+
+    async def prepare(self, tasks: Sequence[Task], target: Target) -> list[Task]:
         if all(task.op.built_in for task in tasks):
             return list(tasks)
         environment = {"TRITON_INTERPRET": str(int(target.gpu.interpreted))}
         with contextlib.closing(target.host.child(environment, int)) as child:
-            prepared = asyncio.run(self._prepare_all(tasks, _Inspector(child, target.device)))
+            inspector = _Inspector(child, target.device)
+            prepared = [task if task.op.built_in else await self._prepare(task, inspector) for task in tasks]
         pairs = zip(tasks, prepared, strict=True)
         for name in dict.fromkeys(new.op.name for old, new in pairs if new.op.fingerprints != old.op.fingerprints):
             self.note(
@@ -63,9 +72,6 @@ class KernelImporter:
                 f"its configs, {TUNE_IN_PROGRAM}"
             )
         return _link_buckets(prepared) if self.widens else prepared
-
-    async def _prepare_all(self, tasks: Sequence[Task], inspector: "_Inspector") -> list[Task]:
-        return [task if task.op.built_in else await self._prepare(task, inspector) for task in tasks]
 
     async def _prepare(self, task: Task, inspector: "_Inspector") -> Task:
         op, problem = parts_of(task)

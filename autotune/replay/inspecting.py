@@ -12,7 +12,7 @@ from autotune.user_kernels.errors import NeedsTensorsError
 from autotune.user_kernels.problem import UserConfig
 from autotune.user_kernels.recorded import contents
 from autotune.user_kernels.recorded.grids import Grid
-from autotune.user_kernels.recorded.locating import KernelChangedError, UnreplayableError, importer_for
+from autotune.user_kernels.recorded.locating import KernelChangedError, UnreplayableError, find, importer_for
 from autotune.user_kernels.recorded.replaying import META, Replay, on_meta_tensors
 from autotune.user_kernels.widening import widen
 
@@ -22,6 +22,11 @@ class Inspection(NamedTuple):
     candidates: tuple[UserConfig, ...]
     searches: bool
     widened: tuple[UserConfig, ...]
+
+
+def import_kernels(locations: Sequence[str], packages: Sequence[str]) -> None:
+    for location in locations:
+        find(location, importer_for(packages))
 
 
 def inspect_launch(op: RecordedKernel, launch: RecordedLaunch, widens: bool, index: int | None) -> Inspection | str:

@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from triton.runtime.cache import triton_key
 
 from autotune.measure.trial_result import TrialResult, compile_failure
-from autotune.sweep.child import ChildError, retry_if_inconclusive
+from autotune.sweep.child import START_TIMEOUT, ChildError, retry_if_inconclusive
 from autotune.sweep.hosts import AnyChild, Host
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import AnyOp, Config, Problem
@@ -37,6 +37,13 @@ class Compilers:
         if binary not in self._tasks:
             self._tasks[binary] = asyncio.create_task(self._compile(op, problem, config, gpu))
         return self._tasks[binary]
+
+    async def preload(self, function: Callable[[], object]) -> None:
+        child = await self._idle.get()
+        try:
+            await child.call(function, timeout=START_TIMEOUT)
+        finally:
+            self._idle.put_nowait(child)
 
     async def aclose(self) -> None:
         for child in self._children:

@@ -5,11 +5,10 @@ import contextlib
 import functools
 import hashlib
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from threadpoolctl import threadpool_limits
 
@@ -20,8 +19,7 @@ from autotune.search.libraries import import_libraries
 from autotune.search.options import Options, Sampler
 from autotune.search.surrogate import Surrogate
 from autotune.sweep import schedule
-from autotune.sweep.compilers import Compilers
-from autotune.sweep.hosts import Host
+from autotune.sweep.children import Children
 from autotune.sweep.job import Job, WorkerContext
 from autotune.sweep.skipping import skip_reason
 from autotune.sweep.targets import Platform, Target, by_platform
@@ -50,9 +48,19 @@ class BucketResult:
     note: str | None = None
 
 
+class Importer(Protocol):
+    """This stands between a sweep and the kernels of libraries, which only child processes import."""
+
+    def preloader(self, tasks: Sequence[Task]) -> Callable[[], object] | None:
+        """Return a function with which a child imports what the tasks will need, if they need anything."""
+
+    async def prepare(self, tasks: Sequence[Task], target: Target) -> Sequence[Task]:
+        """Return the tasks as they are on the target's platform."""
+
+
 class _Assignment(NamedTuple):
     tasks: list[Task]
-    targets: list[Target]
+    workers: list[Worker]
     history: TrialHistory
 
 
@@ -63,35 +71,53 @@ def sweep(
     options: Options,
     *,
     below: Sequence[Store] = (),
-    prepare: Callable[[Sequence[Task], Target], Sequence[Task]] = lambda tasks, _: tasks,
+    importer: Importer | None = None,
     progress: Callable[[float], object] = lambda _: None,
     note: Callable[[str], object] = lambda _: None,
 ) -> list[BucketResult]:
     """Tune the tasks, and return a result for each task on each platform.
 
-    `below` are further databases, which are only read. `prepare` returns the tasks as they are on one platform.
-    `progress` is told the share of the work that is done, and `note` is told of workers that are lost.
+    `below` are further databases, which are only read. `progress` is told the share of the work that is done, and
+    `note` is told of workers that are lost.
     """
     results: dict[tuple[Platform, Task], BucketResult] = {}
     assignments: dict[Platform, _Assignment] = {}
     workloads: dict[Platform, Sequence[Task]] = {}
-    for platform, platform_targets in by_platform(targets).items():
-        workloads[platform] = workload = prepare(tasks, platform_targets[0])
-        history = TrialHistory(store, *platform, below=below)
-        already_known = _begin(workload, platform, history, options)
-        results |= {(platform, result.task): result for result in already_known}
-        assignments[platform] = _Assignment(
-            [task for task in workload if (platform, task) not in results], platform_targets, history
-        )
-    if busy := {platform: assignment for platform, assignment in assignments.items() if assignment.tasks}:
-        import_libraries()  # The limit below reaches only the thread pools that are loaded.
-        with threadpool_limits(1):  # The compilers need the other cores.
-            tuned = asyncio.run(_tune(busy, options, progress, note))
-        results |= {(result.platform, result.task): result for result in tuned}
+
+    async def run() -> None:
+        async with contextlib.aclosing(Children(targets, tasks, options)) as children:
+            for platform, platform_targets in by_platform(targets).items():
+                history = TrialHistory(store, *platform, below=below)
+                workers = [children.worker(target) for target in platform_targets]
+                workloads[platform] = workload = await _prepare(tasks, importer, children, workers[0], history)
+                results.update(
+                    ((platform, known.task), known) for known in _begin(workload, platform, history, options)
+                )
+                pending = [task for task in workload if (platform, task) not in results]
+                assignments[platform] = _Assignment(pending, workers, history)
+            if busy := {platform: assignment for platform, assignment in assignments.items() if assignment.tasks}:
+                import_libraries()  # The limit below reaches only the thread pools that are loaded.
+                with threadpool_limits(1):  # The compilers need the other cores.
+                    tuned = await _tune(busy, children, options, progress, note)
+                results.update(((result.platform, result.task), result) for result in tuned)
+
+    asyncio.run(run())
     for platform, assignment in assignments.items():
         if all(results[platform, task].state is not State.UNREACHED for task in workloads[platform]):
             assignment.history.finish()
     return [results[platform, task] for platform, workload in workloads.items() for task in workload]
+
+
+async def _prepare(
+    tasks: Sequence[Task], importer: Importer | None, children: Children, worker: Worker, history: TrialHistory
+) -> Sequence[Task]:
+    """A library takes seconds to import, so the children that will need it do that while the importer does."""
+    if importer is None:
+        return tasks
+    untuned = [task for task in tasks if not (task.op.built_in or history.winner(task.op, task.problem))]
+    if preloader := importer.preloader(untuned):
+        children.preload(worker, preloader)
+    return await importer.prepare(tasks, worker.target)
 
 
 def _begin(tasks: Sequence[Task], platform: Platform, history: TrialHistory, options: Options) -> list[BucketResult]:
@@ -114,6 +140,7 @@ def _begin(tasks: Sequence[Task], platform: Platform, history: TrialHistory, opt
 
 async def _tune(
     assignments: Mapping[Platform, _Assignment],
+    children: Children,
     options: Options,
     progress: Callable[[float], object],
     note: Callable[[str], object],
@@ -127,26 +154,14 @@ async def _tune(
         else:
             progress((time.monotonic() - started) / (options.deadline - started))
 
-    gpus = Counter(target.host for tasks, targets, _ in assignments.values() for target in targets[: len(tasks)])
-    imports_libraries = any(not task.op.built_in for tasks, _, _ in assignments.values() for task in tasks)
-    async with contextlib.AsyncExitStack() as stack:
-        compilers: dict[Host, Compilers] = {}
-        for platform, (tasks, targets, history) in assignments.items():
-            workers = [
-                stack.enter_context(contextlib.closing(Worker(target, options.run_timeout))) for target in targets
-            ]
-            for host in {target.host for target in targets} - compilers.keys():
-                compilers[host] = Compilers(
-                    host, options.compile_timeout, max(1, gpus[host]), imports_libraries=imports_libraries
-                )
-                stack.push_async_callback(compilers[host].aclose)
-            surrogate_for = _surrogate_cache(history, options)
-            contexts = [
-                WorkerContext(options, compilers[worker.target.host], worker, history, surrogate_for)
-                for worker in workers
-            ]
-            pools[platform] = WorkerPool(tasks, contexts, report_progress, note)
-        await schedule.run_all([pool.run() for pool in pools.values()])
+    for platform, (tasks, workers, history) in assignments.items():
+        surrogate_for = _surrogate_cache(history, options)
+        contexts = [
+            WorkerContext(options, children.compilers[worker.target.host], worker, history, surrogate_for)
+            for worker in workers
+        ]
+        pools[platform] = WorkerPool(tasks, contexts, report_progress, note)
+    await schedule.run_all([pool.run() for pool in pools.values()])
     for platform, pool in pools.items():
         if pool.failure:
             raise UsageError(

@@ -33,6 +33,10 @@ class Worker:
     def start(self) -> None:
         self._child.start()
 
+    async def preload(self, function: Callable[[], object]) -> None:
+        async with self.lock:
+            await self._child.call(function, timeout=START_TIMEOUT)
+
     async def trial(self, op: AnyOp, problem: Problem, config: Config) -> TrialResult:
         try:
             return await self.run(op, problem, [config], bench_type_of(op).trial, config)

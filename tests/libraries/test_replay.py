@@ -1,5 +1,6 @@
 """The steps between a launch and its replay, without the processes that `record` and `sweep` start."""
 
+import asyncio
 import json
 import sys
 from collections import Counter
@@ -14,8 +15,11 @@ import triton.language as tl
 from autotune.base.task import sum_by_bucket
 from autotune.measure import graph_bench
 from autotune.replay.importing import KernelImporter
-from autotune.replay.inspecting import inspect_launch
+from autotune.replay.inspecting import import_kernels, inspect_launch
 from autotune.runtime import recording
+from autotune.search.options import Options
+from autotune.sweep.child import ChildError
+from autotune.sweep.driver import sweep
 from autotune.sweep.targets import Target
 from autotune.user_kernels.errors import NeedsTensorsError
 from autotune.user_kernels.kernel import TunedKernel
@@ -25,7 +29,9 @@ from autotune.user_kernels.recorded.locating import KernelChangedError
 from autotune.workloads import kernel_calls
 from autotune_kernels.devices import current_device, gpu_of
 from support import DEVICE
+from support.scripted import Machine
 from support.tunables import N, blocks, double, grid, randn, zeros
+from tuning_db import Status, Store
 
 HERE, MODULE = current_device(), sys.modules[__name__]
 
@@ -141,6 +147,27 @@ def test_a_widened_config_must_pass_on_more_launches_than_the_author_s(record):
     prepare = KernelImporter((__name__,), widens=True, note=pytest.fail)
     prepared = prepare(sum_by_bucket(tasks), Target(gpu_of(HERE), HERE.index, host))
     assert [(len(task.problem.launches), len(task.problem.elsewhere)) for task in prepared] == [(8, 3), (1, 10)]
+
+
+def test_children_import_a_library_ahead_only_if_it_has_something_to_tune(record, db):
+    tasks, _ = record(plain, (randn(), zeros(), N))
+    preloads = []
+
+    def before_call(function, *_):
+        if getattr(function, "func", None) is import_kernels:
+            preloads.append(function.args[0])
+            raise ChildError(Status.CRASHED, "a failure here must not end the sweep")
+
+    class Importer(KernelImporter):
+        async def prepare(self, tasks, target):
+            await asyncio.sleep(0.01)
+            return [replace(task, problem=replace(task.problem, skip_reason="not today")) for task in tasks]
+
+    for packages, expected in ((), 0), ((__name__,), 4):
+        with Store(db, writable=True) as store:
+            importer, targets = Importer(packages, False, pytest.fail), Machine(before_call=before_call).targets("h100")
+            [result] = sweep(tasks, targets, store, Options(), importer=importer)
+        assert (result.note, preloads) == ("not today", [[tasks[0].op.location]] * expected)
 
 
 def test_no_launch_is_left_out_in_silence(record, monkeypatch):

@@ -29,6 +29,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import triton
 from torch.nn import functional
 from triton.runtime import Autotuner
 
@@ -42,6 +43,8 @@ Step = Callable[[], object]
 RECORDED_LENGTHS, HOST_LENGTH = (8192, 2048), 256
 UNSEEN_LENGTHS = random.Random(0).sample(range(1024, 16384), 20)
 ROUNDS, STEPS = 5, 5
+RETUNING_MS = 20
+"""At an unseen length, the baseline times each config for this long. Triton's default is 100."""
 IMPORTS = "--import", "fla", "--import", "liger_kernel"
 
 
@@ -133,10 +136,15 @@ def speedups(step: Step, databases: list[Path]) -> list[float]:
     return [baseline / other for other in others]
 
 
+def _retuning_bench(launch: Step, quantiles: Any) -> Any:
+    return triton.testing.do_bench(launch, warmup=RETUNING_MS / 4, rep=RETUNING_MS, quantiles=quantiles)
+
+
 def speedup_over_retuning(step: Step, database: Path) -> float:
     with tuned_by(None), contextlib.ExitStack() as stack:
         for tuner in _autotuners():
             stack.enter_context(mock.patch.object(tuner, "cache_results", False))
+            stack.enter_context(mock.patch.object(tuner, "do_bench", _retuning_bench))
         baseline = device_us(step)
     with tuned_by(database):
         return baseline / device_us(step)

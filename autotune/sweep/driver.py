@@ -90,9 +90,8 @@ def sweep(
                 history = TrialHistory(store, *platform, below=below)
                 workers = [children.worker(target) for target in platform_targets]
                 workloads[platform] = workload = await _prepare(tasks, importer, children, workers[0], history)
-                results.update(
-                    ((platform, known.task), known) for known in _begin(workload, platform, history, options)
-                )
+                for known in _begin(workload, platform, history, options):
+                    results[platform, known.task] = known
                 pending = [task for task in workload if (platform, task) not in results]
                 assignments[platform] = _Assignment(pending, workers, history)
             if busy := {platform: assignment for platform, assignment in assignments.items() if assignment.tasks}:

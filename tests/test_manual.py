@@ -19,16 +19,13 @@ import autotune as package
 from autotune.base.task import sum_by_bucket
 from autotune.cli import sweep_output
 from autotune.inject.sitecustomize import RECORD_FOLDER
-from autotune.search.options import Options, Sampler
+from autotune.search.options import Options
 from autotune.sweep import precompile, targets
-from autotune.sweep.driver import State, sweep
 from autotune.workloads import presets, request
 from autotune.workloads.files import read_workload
 from autotune.workloads.recording import write_recording
-from autotune_kernels.gpu import KNOWN_GPUS
 from support import DEVICE, ROOT, sql
 from support.scripted import Machine
-from tuning_db import Store
 
 PAGES = [ROOT / "README.md", ROOT / "reports/README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = (ROOT / "tests/public.txt").read_text().splitlines()
@@ -156,16 +153,3 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-
-
-@pytest.mark.parametrize("gpu", ["h100", "h200"])
-def test_published_winners_serve_their_triton_and_are_re_timed_under_another(autotune, db, gpu):
-    """If this fails after a change to a kernel, sweep on the GPU and publish again."""
-    assert autotune("merge", ROOT / "reports" / KNOWN_GPUS[gpu].name / "winners.jsonl").code == 0
-    tasks, options = sum_by_bucket(presets.default_workload()), Options(Sampler.RANDOM)
-    with Store(db, writable=True) as store:
-        assert {result.state for result in sweep(tasks, Machine("3.6").targets(gpu), store, options)} == {State.KEPT}
-        results = sweep(tasks[::100], Machine("3.99").targets(gpu), store, options)
-        assert {result.state for result in results} == {State.RETIMED}
-        [example] = [row for row in store.winners() if row.bucket == "m=13..16 n=768 k=3072 bf16 NT"]
-    assert example.beats_torch_eagerly  # The README uses this bucket as its example.

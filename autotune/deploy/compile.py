@@ -8,7 +8,7 @@ from autotune.base.errors import UsageError
 from autotune.base.text import Note, pluralize
 from autotune.replay.compiling import compile_kernels
 from autotune.sweep.precompile import precompile
-from autotune.winners import layers
+from autotune.winners import layers, published
 from autotune.winners.binaries import launches
 from autotune.winners.validity import is_stale, unusable_reason
 from autotune_kernels.gpu import Gpu
@@ -23,8 +23,8 @@ def compile_winners(
     databases: Sequence[Path], query: str | None, packages: Sequence[str], progress: ProgressBar, note: Note
 ) -> bool:
     """Fill Triton's cache for the GPUs that match. Return False if a winner fails, or a GPU has only stale ones."""
-    with layers.open_layers(databases) as stores:
-        winners, gpus = layers.winners_in(stores), layers.gpus_matching(stores, query)
+    with layers.open_layers(databases) as stores, layers.open_layers(published.layers_below(databases)) as below:
+        winners, gpus = layers.winners_in([*stores, *below]), layers.gpus_matching(stores, query)
     gpus = [gpu for gpu in gpus if not gpu.interpreted]
     if query is not None and not gpus:
         raise UsageError(f"--gpu {query} matches only the interpreter, which compiles nothing; name a GPU")

@@ -17,7 +17,7 @@ from autotune.base.settings import Settings
 from autotune.base.text import pluralize
 from autotune.sweep.skipping import skip_reason
 from autotune.sweep.targets import attached_targets, by_platform, other_processes, why_no_gpu
-from autotune.winners import layers
+from autotune.winners import layers, published
 from autotune.winners.validity import TRITON, unusable_reason
 from autotune.workloads.request import gather_tasks
 from autotune_kernels.gpu import Gpu
@@ -62,8 +62,9 @@ def diagnose(settings: Settings) -> Iterator[Finding]:
             yield from _diagnose_writes(path)
     if errors:
         raise errors[0]
-    with layers.open_layers(readable) as stores:
-        yield from _diagnose_coverage(stores)
+    yield from map(diagnose_database, shipped := published.layers_below(settings.db))
+    with layers.open_layers(readable) as stores, layers.open_layers(shipped) as below:
+        yield from _diagnose_coverage(layers.gpus_in(stores), [*stores, *below])
 
 
 def diagnose_database(path: Path) -> Finding:
@@ -125,9 +126,9 @@ def _diagnose_writes(path: Path) -> Iterator[Finding]:
             yield Finding("database", error.cause, error.remedy)
 
 
-def _diagnose_coverage(stores: Sequence[Store]) -> Iterator[Finding]:
+def _diagnose_coverage(tuned: Sequence[Gpu], stores: Sequence[Store]) -> Iterator[Finding]:
     winners, attached = layers.winners_in(stores), [gpu for gpu, _ in by_platform(attached_targets())]
-    for gpu in {gpu.key: gpu for gpu in (*layers.gpus_in(stores), *attached)}.values():
+    for gpu in {gpu.key: gpu for gpu in (*tuned, *attached)}.values():
         if gpu_winners := [winner for winner in winners if winner.gpu.key == gpu.key]:
             yield from _diagnose_winners(gpu, gpu_winners, stores)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from autotune.base.settings import Settings, default_database
+from autotune.winners import published
 from autotune.winners.selection import select_winner
 from autotune.winners.validity import stale_reason
 from autotune_kernels.fingerprint import USERS
@@ -46,7 +47,7 @@ class Catalog:
 
     def __init__(self, settings: Settings, warn: Callable[[str], object] = _warn) -> None:
         self._settings, self._warn = settings, warn
-        self._readers = [Reader(path) for path in settings.db]
+        self._readers = [Reader(path) for path in (*settings.db, *published.layers_below(settings.db))]
         self._versions = [reader.file_version() for reader in self._readers]
         self._warned: set[Hashable] = set()
         self._locked: set[Path] = set()

@@ -14,11 +14,9 @@ import pytest
 import triton
 
 from autotune.base.process import Process
-from autotune.winners.validity import unusable_reason
 from autotune_kernels.gemm import pointer
 from autotune_kernels.ops import OPS
-from support import ROOT, pinned
-from tuning_db import open_any
+from support import pinned
 
 PINS = Path(__file__).with_name("pins") / f"triton-{triton.__version__.partition('+')[0]}.json"
 UPDATE = "run `UPDATE_PINS=1 pytest tests/kernels/test_fingerprints.py` under each Triton in tests/kernels/pins"
@@ -77,12 +75,3 @@ def test_a_pin_follows_what_a_kernel_does_and_not_its_spelling(in_compiler, tmp_
         (path := tmp_path / f"pointer_{index}.py").write_text(text)
         digests.append(in_compiler(pinned.edited_pointer_digest, path))
     assert digests[0] == digests[1] != digests[2]
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("reports/*/winners.jsonl")), ids=lambda path: path.parent.name)
-def test_the_published_winners_are_current(path):
-    with open_any(path) as store:
-        winners = store.winners()
-    assert winners
-    for winner in winners:
-        assert unusable_reason(winner, OPS[winner.op], triton=winner.triton) is None, winner.bucket

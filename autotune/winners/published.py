@@ -1,0 +1,20 @@
+"""The results that ship in the package. `benchmarks/publish.py` writes them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.base.settings import default_database
+from autotune.winners.validity import TRITON
+
+FOLDER = Path(__file__).with_name("data")
+
+
+def winners_file(triton: str) -> Path:
+    """Each version of Triton has a file of its own, so that no one is warned of stale winners that are not theirs."""
+    return FOLDER / f"triton-{triton}.db"
+
+
+def layers_below(databases: Sequence[Path]) -> list[Path]:
+    """Return the published winners if calls would use them, which is only under the default database."""
+    path = winners_file(TRITON)
+    return [path] if default_database() in databases and path.exists() else []

@@ -46,7 +46,7 @@ def test_swapped_pipelines_every_load_and_converts_in_registers(compiled, gpu, d
     assert instruction in kernel.sass
     assert "LDGSTS.E.BYPASS.128" in kernel.sass
     assert not re.search(r"\b(LDG|F2F|LDS\.U8)\b", kernel.sass)
-    assert kernel.shared <= swapped.shared_bytes(problem, config)
+    assert kernel.shared <= swapped.shared_bytes(problem.dtype, config)
 
 
 def test_the_widest_hopper_tile_spills_nothing_and_waits_once_for_each_piece(compiled):

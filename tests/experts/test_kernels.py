@@ -113,12 +113,17 @@ def test_with_fewer_pairs_than_experts_each_chosen_expert_runs_once_and_spoils_n
     assert result[2].isnan().all()
 
 
-@pytest.mark.parametrize("family", ["direct", "pointer"])
-def test_fp8_experts_whose_sizes_end_within_a_block_of_scales(family):
-    problem = layer(tokens=2, hidden=136, width=72, experts=2, top_k=1, fp8=True)
+@pytest.mark.parametrize(
+    "tiling",
+    [GemmConfig("direct", 8, 16, 256, 2, 3), GemmConfig("pointer", 16, 64, 256, 4, 3)],
+    ids=["a block for each warp", "two blocks a step"],
+)
+def test_fp8_experts_whose_sizes_end_within_a_block_of_scales(tiling):
+    problem = layer(tokens=2, hidden=264, width=72, experts=2, top_k=1, fp8=True)
+    config = MoeConfig.of(tiling.family, tiling, tiling)
     harness = MOE.harness(problem, DEVICE)
     inputs = harness.inputs()
-    Expectation(harness.reference(*inputs), harness.tolerance).check(launch(MOE, problem, moe_config(family), *inputs))
+    Expectation(harness.reference(*inputs), harness.tolerance).check(launch(MOE, problem, config, *inputs))
 
 
 def test_the_sort_is_stable_across_chunks_and_their_blocks(monkeypatch):

@@ -121,18 +121,22 @@ def slices(config: GemmConfig) -> int:
     return config.warps if config.block_n < 16 * config.warps and config.block_k == config.warps * SCALE_BLOCK else 1
 
 
-def shared_bytes(problem: BlockScaledProblem, config: GemmConfig) -> int:
+def shared_bytes(dtype: str, config: GemmConfig) -> int:
     """Return an upper bound on the shared memory. The result passes through it too, but after the loop."""
     scales = 4 * (config.block_m + config.block_n) * config.block_k // SCALE_BLOCK
-    return max(config.stages * (_stage_bytes(problem, config) + scales), 4 * 32 * config.warps * _accumulators(config))
+    stage = (config.block_n + config.block_m * ITEMSIZE[dtype]) * config.block_k + scales
+    return max(config.stages * stage, 4 * 32 * config.warps * _accumulators(config))
+
+
+def fits_sm(dtype: str, config: GemmConfig, gpu: Gpu) -> bool:
+    """A thread holds a block's sums beside the running ones. `dtype` is A's."""
+    return shared_bytes(dtype, config) <= gpu.shared_bytes and _accumulators(config) <= 64
 
 
 def fits(problem: BlockScaledProblem, config: GemmConfig, gpu: Gpu) -> bool:
     return (
         config.is_among(CHOICES)
-        and shared_bytes(problem, config) <= gpu.shared_bytes
-        # A thread holds a block's sums beside the running ones.
-        and _accumulators(config) <= 64
+        and fits_sm(problem.dtype, config, gpu)
         and fits_grid(problem.as_gemm, config)
         and (config.split_k == 1 or _scratch(problem, config).floats <= MAX_PARTIALS)
         and (not problem.invariant or _sums_in_fixed_order(config, gpu))
@@ -148,13 +152,13 @@ def _sums_in_fixed_order(config: GemmConfig, gpu: Gpu) -> bool:
 def space(problem: BlockScaledProblem, gpu: Gpu) -> list[GemmConfig]:
     configs = (
         GemmConfig("swapped", *tile, stages, GROUP_M.value, split_k=split)
-        for tile in _tiles(problem, gpu)
+        for tile in tile_shapes(problem, gpu)
         for stages, split in itertools.product((3,) if gpu.interpreted else CHOICES["stages"], CHOICES["split_k"])
     )
     return [config for config in configs if fits(problem, config, gpu) and _is_promising(problem, config, gpu)]
 
 
-def _tiles(problem: BlockScaledProblem, gpu: Gpu) -> Iterator[tuple[int, int, int, int]]:
+def tile_shapes(problem: BlockScaledProblem, gpu: Gpu) -> Iterator[tuple[int, int, int, int]]:
     """Yield `block_m`, `block_n`, `block_k` and the warps. Each warp takes 16 or 32 of the weight's rows."""
     # A tile that is half padding does nothing that a smaller one would not, and a short one reads the weight again.
     tokens = min(problem.m, 128 if problem.aligned else 32)  # Narrow loads take a register each.
@@ -200,10 +204,6 @@ def _is_promising(problem: BlockScaledProblem, config: GemmConfig, gpu: Gpu) -> 
 
 def _accumulators(config: GemmConfig) -> int:
     return config.block_m * config.block_n * slices(config) // (32 * config.warps)
-
-
-def _stage_bytes(problem: BlockScaledProblem, config: GemmConfig) -> int:
-    return (config.block_n + config.block_m * ITEMSIZE[problem.dtype]) * config.block_k
 
 
 def _scratch(problem: BlockScaledProblem, config: GemmConfig) -> Scratch:
@@ -271,7 +271,7 @@ def _estimate(problem: BlockScaledProblem, config: GemmConfig, gpu: Gpu) -> cost
         gemm,
         config,
         gpu,
-        capacity=min(gpu.room_for(shared_bytes(problem, config)), 2**16 // registers),
+        capacity=min(gpu.room_for(shared_bytes(problem.dtype, config)), 2**16 // registers),
         feed=max(loaded / BYTES_PER_CYCLE, decoded / DECODED_PER_CYCLE),
         math_share=MATH_SHARE,
         latency=max(cost_model.LOAD_LATENCY / (config.stages - 1), decoded / config.warps / DECODED_PER_WARP_CYCLE),

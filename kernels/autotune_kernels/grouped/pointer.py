@@ -3,32 +3,26 @@
 import triton
 import triton.language as tl
 
-from autotune_kernels.block_scaled.problem import SCALE_BLOCK
-from autotune_kernels.fp8 import decode_e4m3
+from autotune_kernels.block_scaled.swapped import slices
+from autotune_kernels.block_scaled.tile_scales import BLOCK
 from autotune_kernels.gemm import pointer as dense
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.tiles import tile_origin
 from autotune_kernels.gpu import Gpu
+from autotune_kernels.grouped import fp8
+from autotune_kernels.grouped.fp8 import sum_fp8
 from autotune_kernels.grouped.schedule import group_bounds, read_tile
-from autotune_kernels.grouped.stage import Stage, StageFamily, gate
+from autotune_kernels.grouped.stage import Stage, StageFamily, gate, within
 from autotune_kernels.intrinsics import await_inputs
 from autotune_kernels.knobs import Choices
 from autotune_kernels.launch.call import KernelCall
-
-SCALED = tl.constexpr(SCALE_BLOCK)
-
-
-@triton.jit
-def within(indices, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """Return the mask of a block's indices. It is compiled out if whole blocks make up the size."""
-    return tl.full(indices.shape, True, tl.int1) if SIZE % BLOCK == 0 else indices < SIZE
 
 
 @triton.jit
 def multiply_rows(
     a_ptr, b_ptr, scales_ptr, c_ptr, sources, targets, has_row, group, n0,
     N: tl.constexpr, K: tl.constexpr, LAYOUT_B: tl.constexpr, ACTIVATION: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Multiply some rows of A by a strip of one group's B, and store the results in some rows of C."""
     cols, offs_k = n0 + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
@@ -39,20 +33,19 @@ def multiply_rows(
     STRIDE_BN: tl.constexpr = 1 if LAYOUT_B == "N" else K
     a_ptrs = a_ptr + sources.to(tl.int64)[:, None] * K + offs_k[None, :]
     b_ptrs = b_ptr + group.to(tl.int64) * (K * N) + (offs_k[:, None] * STRIDE_BK + cols[None, :] * STRIDE_BN)
-    if scales_ptr is not None:
-        scale_ptrs = scales_ptr + (group * tl.cdiv(N, SCALED) + cols // SCALED) * tl.cdiv(K, SCALED)
 
-    acc = tl.zeros((sources.shape[0], BLOCK_N), tl.float32)
-    for k0 in range(0, K, BLOCK_K):
-        has_k = within(k0 + offs_k, K, BLOCK_K)
-        a = tl.load(a_ptrs, has_row[:, None] & has_k[None, :], 0.0)
-        b = tl.load(b_ptrs, has_k[:, None] & has_col[None, :], 0.0)
-        if scales_ptr is None:
-            acc = tl.dot(a, b, acc)
-        else:
-            acc += tl.dot(a, decode_e4m3(b, a.dtype)) * tl.load(scale_ptrs + k0 // SCALED, has_col, 0.0)[None, :]
-        a_ptrs += BLOCK_K
-        b_ptrs += BLOCK_K * STRIDE_BK
+    if scales_ptr is None:
+        acc = tl.zeros((sources.shape[0], BLOCK_N), tl.float32)
+        for k0 in range(0, K, BLOCK_K):
+            has_k = within(k0 + offs_k, K, BLOCK_K)
+            a = tl.load(a_ptrs, has_row[:, None] & has_k[None, :], 0.0)
+            acc = tl.dot(a, tl.load(b_ptrs, has_k[:, None] & has_col[None, :], 0.0), acc)
+            a_ptrs += BLOCK_K
+            b_ptrs += BLOCK_K * STRIDE_BK
+    else:
+        scale_ptrs = scales_ptr + (group * tl.cdiv(N, BLOCK) + cols // BLOCK) * tl.cdiv(K, BLOCK)
+        a_rows, b_rows = a_ptr + sources.to(tl.int64) * K, b_ptr + group.to(tl.int64) * (K * N) + cols * K
+        acc = sum_fp8(a_rows, b_rows, scale_ptrs, has_row, has_col, K, BLOCK_K, SLICES, STAGES)
 
     HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
     if ACTIVATION is not None:
@@ -69,6 +62,7 @@ def pointer_grouped_m(
     a_ptr, b_ptr, scales_ptr, c_ptr, tiles_ptr, sources_ptr, group_m,
     N: tl.constexpr, K: tl.constexpr, LAYOUT_B: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    SLICES: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     row_tiles = tl.load(tiles_ptr)
@@ -79,7 +73,7 @@ def pointer_grouped_m(
     sources = rows if sources_ptr is None else tl.load(sources_ptr + rows, rows < end, 0)
     multiply_rows(
         a_ptr, b_ptr, scales_ptr, c_ptr, sources, rows, rows < end, group, n0,
-        N, K, LAYOUT_B, ACTIVATION, BLOCK_N, BLOCK_K,
+        N, K, LAYOUT_B, ACTIVATION, BLOCK_N, BLOCK_K, SLICES, STAGES,
     )  # fmt: skip
 
 
@@ -118,13 +112,19 @@ CHOICES: Choices = {
 
 
 def fits(stage: Stage, config: GemmConfig, gpu: Gpu) -> bool:
-    # With fp8, a step's sum is held beside the total until it has been scaled.
-    spills = stage.fp8 and config.block_m * config.block_n > 64 * 32 * config.warps
-    return stage.is_legal(config, CHOICES) and not spills and stage.pipeline_bytes(config) <= gpu.shared_bytes
+    if stage.fp8:
+        return fp8.fits(stage, config, gpu)
+    return stage.is_legal(config, CHOICES) and stage.pipeline_bytes(config) <= gpu.shared_bytes
 
 
 def space(stage: Stage, gpu: Gpu) -> list[GemmConfig]:
+    if stage.fp8:
+        return fp8.space(stage, gpu)
     return [config for config in stage.tilings("pointer", gpu, CHOICES) if fits(stage, config, gpu)]
+
+
+def loop_constants(stage: Stage, config: GemmConfig) -> dict[str, int]:
+    return {"SLICES": slices(config) if stage.fp8 else 1, "STAGES": config.stages}
 
 
 def call(stage: Stage, config: GemmConfig, gpu: Gpu) -> KernelCall:
@@ -136,11 +136,16 @@ def call(stage: Stage, config: GemmConfig, gpu: Gpu) -> KernelCall:
         kernel,
         programs=stage.tiles(config),
         arguments=(*arguments, config.group_m),
-        constants=stage.constants(config, gpu),
+        constants=stage.constants(config, gpu) | ({} if stage.problem.divides_k else loop_constants(stage, config)),
         warps=config.warps,
         stages=config.stages,
         pdl=gpu.has_pdl,
     )
 
 
-POINTER = StageFamily(dense.POINTER, fits, space, call)
+class _PointerFamily(StageFamily):
+    def cost(self, stage: Stage, config: GemmConfig, gpu: Gpu) -> float:
+        return fp8.cost(stage, config, gpu) if stage.fp8 else super().cost(stage, config, gpu)
+
+
+POINTER = _PointerFamily(dense.POINTER, fits, space, call)

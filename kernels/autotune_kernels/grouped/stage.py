@@ -10,7 +10,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from autotune_kernels.block_scaled.problem import SCALE_BLOCK
 from autotune_kernels.gemm.config import MAX_TILES, GemmConfig, tilings
 from autotune_kernels.gemm.epilogue import activate
 from autotune_kernels.gemm.problem import GemmProblem
@@ -24,6 +23,12 @@ from autotune_kernels.launch.call import KernelCall
 
 SMALL_GROUP, LARGE_GROUP = 0.7, 1.4
 """Groups are uneven, so a config is judged on groups of these shares of the mean size."""
+
+
+@triton.jit
+def within(indices, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the mask of a block's indices. It is compiled out if whole blocks make up the size."""
+    return tl.full(indices.shape, True, tl.int1) if SIZE % BLOCK == 0 else indices < SIZE
 
 
 @triton.jit
@@ -76,12 +81,11 @@ class Stage:
         return (
             config.is_among(choices)
             and config.block_m * config.block_n <= 128 * 32 * config.warps  # More accumulators would spill.
-            and not (self.fp8 and config.block_k > SCALE_BLOCK)
             and self.tiles(config) < MAX_TILES
         )
 
     def pipeline_bytes(self, config: GemmConfig) -> int:
-        return config.stages * config.block_k * (2 * config.block_m + (1 if self.fp8 else 2) * config.block_n)
+        return config.stages * config.block_k * 2 * (config.block_m + config.block_n)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,10 +14,9 @@ from autotune_kernels.gemm import tma as dense
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.tiles import tile_origin
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.grouped.pointer import within
 from autotune_kernels.grouped.problem import ITEMSIZE
 from autotune_kernels.grouped.schedule import group_bounds, read_tile
-from autotune_kernels.grouped.stage import Stage, StageFamily, gate
+from autotune_kernels.grouped.stage import Stage, StageFamily, gate, within
 from autotune_kernels.intrinsics import await_inputs
 from autotune_kernels.launch.arguments import Descriptor, triton_dtype
 from autotune_kernels.launch.call import KernelCall

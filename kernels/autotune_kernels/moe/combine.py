@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.grouped.pointer import within
+from autotune_kernels.grouped.stage import within
 from autotune_kernels.intrinsics import await_inputs
 from autotune_kernels.launch.arguments import Pointer
 from autotune_kernels.launch.call import KernelCall

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gpu import Gpu
-from autotune_kernels.grouped.pointer import POINTER, multiply_rows
+from autotune_kernels.grouped.pointer import POINTER, loop_constants, multiply_rows
 from autotune_kernels.grouped.stage import Stage
 from autotune_kernels.interfaces import Family
 from autotune_kernels.intrinsics import await_inputs
@@ -30,6 +30,7 @@ def direct_experts(
     a_ptr, b_ptr, scales_ptr, c_ptr, ids_ptr, size,
     N: tl.constexpr, K: tl.constexpr, LAYOUT_B: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    SLICES: tl.constexpr, STAGES: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, BY_PAIR: tl.constexpr,
 ):  # fmt: skip
     """There are programs for every expert or, if there are fewer pairs than experts, for every pair."""
@@ -45,11 +46,11 @@ def direct_experts(
         return
     multiply_rows(
         a_ptr, b_ptr, scales_ptr, c_ptr, rows if ACTIVATION is None else tokens, rows, rows < size, expert,
-        strip * BLOCK_N, N, K, LAYOUT_B, ACTIVATION, BLOCK_N, BLOCK_K,
+        strip * BLOCK_N, N, K, LAYOUT_B, ACTIVATION, BLOCK_N, BLOCK_K, SLICES, STAGES,
     )  # fmt: skip
 
 
-BLOCKS_M = (16, 32)
+BLOCKS_M = (8, 16, 32)
 """With more tokens, most of a tile's rows are padding whose arithmetic the loads no longer hide."""
 _SORTED = sorted_family(POINTER, fingerprint="")
 
@@ -59,11 +60,13 @@ def fits(problem: MoeProblem, config: MoeConfig, gpu: Gpu) -> bool:
 
 
 def space(problem: MoeProblem, gpu: Gpu) -> list[MoeConfig]:
-    block_m = next((block for block in BLOCKS_M if problem.tokens <= block), None)
-    if block_m is None:
-        return []
-    configs = (replace(config, block_m=block_m) for config in pairings("direct", POINTER, problem, gpu))
-    return [config for config in dict.fromkeys(configs) if fits(problem, config, gpu)]
+    """Only the lowest tile that holds the tokens is tried. Which that is depends on the experts' type."""
+    tilings = list(pairings("direct", POINTER, problem, gpu)) if problem.tokens <= BLOCKS_M[-1] else []
+    for block_m in BLOCKS_M:
+        configs = dict.fromkeys(replace(config, block_m=block_m) for config in tilings)
+        if fitting := [config for config in configs if fits(problem, config, gpu)]:
+            return fitting
+    return []
 
 
 def call(problem: MoeProblem, config: MoeConfig, gpu: Gpu) -> CallSequence:
@@ -76,7 +79,7 @@ def call(problem: MoeProblem, config: MoeConfig, gpu: Gpu) -> CallSequence:
             direct_experts,
             programs=(problem.pairs if by_pair else problem.experts) * cdiv(stage.problem.n, tiling.block_n),
             arguments=(*map(stage.pointer, ("a", "b", "scales", "c")), ids, problem.pairs),
-            constants={**stage.constants(tiling, gpu), **routing, "BY_PAIR": by_pair},
+            constants={**stage.constants(tiling, gpu), **loop_constants(stage, tiling), **routing, "BY_PAIR": by_pair},
             warps=tiling.warps,
             stages=tiling.stages,
             pdl=gpu.has_pdl,

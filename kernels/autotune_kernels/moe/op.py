@@ -27,8 +27,6 @@ FAMILIES = DIRECT, sorted_family(POINTER, fingerprint="1"), sorted_family(TMA, f
 class Moe(Op[MoeProblem, MoeConfig]):
     name, label, size_unit = "moe", "layers of experts", "tokens"
     families = {family.name: family for family in FAMILIES}  # noqa: RUF012
-    trials = 48
-    """A config tunes two matmuls at once."""
 
     def problem(self, fields: Mapping[str, Any]) -> MoeProblem:
         return MoeProblem.of_fields(fields)
@@ -47,6 +45,10 @@ class Moe(Op[MoeProblem, MoeConfig]):
         if problem.tokens * problem.hidden >= 2**38:
             return "the kernels take fewer than 2^38 elements of x"
         return GROUPED_MM.unsupported_reason(problem.up, gpu) or GROUPED_MM.unsupported_reason(problem.down, gpu)
+
+    def default_trials(self, problem: MoeProblem, gpu: Gpu) -> int:
+        """A config tunes two matmuls at once."""
+        return 48
 
     def bytes_read(self, problem: MoeProblem) -> int:
         return problem.traffic

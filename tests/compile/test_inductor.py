@@ -1,11 +1,13 @@
 """The pass within the real Inductor: how it is switched on, its caches, and whole models."""
 
+import re
 import sys
 from collections import Counter
 
 import pytest
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import autotune
@@ -69,6 +71,21 @@ def check(function, inputs, **expected_runs):
         result = function(*inputs)
     assert_near(result, mlp(*(x.double() for x in inputs)), torch.bfloat16)
     torch.compiler.reset()
+
+
+def test_a_padded_operand_is_written_in_place_by_the_kernel_that_computes_it():
+    def gradients(logits, x, weight):
+        grad = logits.float().sin().half().view(16, 45)
+        return functional.pad(grad, [0, 3, 0, 0]) @ weight, functional.pad(grad.T, [0, 0, 0, 3]) @ x
+
+    inputs = randn(2, 8, 45), randn(16, 32), randn(48, 32)
+    dispatch.configure(use="kernels")
+    with runs(predicted=2):
+        results, [code] = run_and_get_code(torch.compile(gradients, backend="autotune"), *inputs)
+    for result, expected in zip(results, gradients(*inputs), strict=True):
+        assert_near(result, expected)
+    assert re.findall(r"= empty_strided_\w+\((\(.*?\))", code) == ["(2, 8, 48)", "(16, 32)", "(48, 32)"]
+    assert code.count("# alias") == 2  # The values and the zeros are each stored into a view of the padded tensor.
 
 
 def test_a_sweep_after_a_first_compile_takes_effect_despite_the_cache(db, inputs):

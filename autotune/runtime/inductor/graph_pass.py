@@ -18,6 +18,7 @@ from autotune.runtime.inductor import lowering, rewriting  # noqa: F401  Importi
 from autotune.runtime.inductor.choosing import Decision, decide, digest_choices
 from autotune.runtime.inductor.misses import collect_after_compile, note_miss
 from autotune.runtime.inductor.nodes import value
+from autotune.runtime.inductor.padding import pad_without_copies
 from autotune.runtime.inductor.patterns import GEMMS, Match, Matcher
 from autotune.runtime.router import Router, run_untuned, up_to_date_router
 
@@ -35,6 +36,7 @@ def rewrite_graph(graph: Graph) -> None:
         _log(gemm, match, decisions)
         if match:
             rewriting.rewrite(match)
+    pad_without_copies(graph)
 
 
 def cache_key() -> str:

@@ -173,8 +173,7 @@ class Projections:
             yield from linear.tasks(run)
         if isinstance(self.quantized, Int4):
             yield from self._gated_int4(self.quantized, run)
-        elif run.dtype.name != FP8 and not self.quantized:
-            yield from self._compiled(run)
+        yield from self.compiled_tasks(run)
 
     def _gated_int4(self, int4: Int4, run: Run) -> Iterator[Task]:
         """The compile pass fuses no quantised layers, but `dispatch.gated_linear` does."""
@@ -184,14 +183,17 @@ class Projections:
                 if task := int4.task(gate, tokens, run.dtype.name, self.activation):
                     yield task
 
-    def _compiled(self, run: Run) -> Iterator[Task]:
+    def compiled_tasks(self, run: Run) -> list[Task]:
+        """Return the fused matmuls that replace the layers under `torch.compile`."""
+        if run.dtype.name == FP8 or self.quantized:
+            return []
         problems = dict.fromkeys(
             self._problem(outputs, epilogue, tokens, run)
             for training in (False, True)
             for outputs, epilogue in self._fusions(training)
             for tokens in run.tokens(training=training)
         )
-        return (Task(GEMM, problem, self.parts[0].calls) for problem in problems if _has_kernel(problem))
+        return [Task(GEMM, problem, self.parts[0].calls) for problem in problems if _has_kernel(problem)]
 
     def _fusions(self, training: bool) -> Iterator[tuple[int, Epilogue]]:
         first, activation = self.parts[0], self.activation

@@ -2,28 +2,34 @@
 
 from autotune.base.task import Task
 from autotune.workloads import memory_bound
+from autotune.workloads.layers import Projections, Run
 from autotune.workloads.transformer import MODELS
 from autotune.workloads.values import Dtype
 from autotune_kernels.dtypes import ARITHMETIC
 from autotune_kernels.gemm.op import GEMM
 
-TOKENS = [2**power for power in range(13)]
+TOKENS = "1..4096"
 SQUARES = (256, 512, 1024, 2048, 4096)
 LINEARS = {"llama-3.1-8b": ("qkv", "o", "gate_up", "down", "head"), "gpt2": ("qkv", "o", "up", "down", "head")}
 
 
 def default_workload(dtype: Dtype | None = None, layout: str | None = None) -> list[Task]:
-    """Return two models' linear layers, the square matmuls that a new user tries first, and the memory-bound ops."""
+    """Return two models' layers, the square matmuls that a new user tries first, and the memory-bound ops."""
+    run = Run(dtype or Dtype("bf16"), layout, TOKENS, None)
     linears = [MODELS[name].linears()[role] for name, roles in LINEARS.items() for role in roles]
     layers = [
-        _task(tokens, linear.outputs, linear.inputs, dtype or Dtype("bf16"), layout or "NT", linear.calls)
+        _task(tokens, linear.outputs, linear.inputs, run.dtype, layout or "NT", linear.calls)
         for linear in linears
-        for tokens in TOKENS
+        for tokens in run.all_tokens()
     ]
+    projections = (
+        layer for name in LINEARS for layer in MODELS[name].by_role().values() if isinstance(layer, Projections)
+    )
+    fused = [task for layer in projections for task in layer.compiled_tasks(run)]
     dtypes = [dtype] if dtype else [Dtype("bf16"), Dtype("fp16"), Dtype("fp32"), Dtype("fp32", "tf32")]
     squares = [_task(size, size, size, square_dtype, layout or "NN") for square_dtype in dtypes for size in SQUARES]
-    element = dtype.name if dtype else "bf16"
-    return layers + squares + (memory_bound.default_tasks(element) if element in ARITHMETIC else [])
+    element = run.dtype.name
+    return layers + fused + squares + (memory_bound.default_tasks(element) if element in ARITHMETIC else [])
 
 
 def tiny_workload(dtype: Dtype | None = None, layout: str | None = None) -> list[Task]:

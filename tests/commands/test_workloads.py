@@ -10,6 +10,7 @@ from autotune.workloads.files import read_workload
 from autotune.workloads.presets import default_workload
 from autotune.workloads.request import gather_tasks
 from autotune_kernels.gemm.op import GEMM
+from autotune_kernels.gemm.problem import Epilogue
 from autotune_kernels.ops import OPS
 from support import problem
 
@@ -129,10 +130,13 @@ def test_a_bucket_is_tuned_at_its_most_called_size_and_has_all_of_its_calls(read
     assert [(gemm.m, count) for gemm, count in tasks] == [(50, 9), (65, 1)]
 
 
-def test_the_default_workload_has_the_vocabularies_and_square_matmuls():
+def test_the_default_workload_has_every_size_range_and_the_fused_and_square_matmuls():
     buckets = {task.problem.bucket for task in sum_by_bucket(default_workload()) if task.op.name == "gemm"}
-    assert len(buckets) == 150
-    expected = [problem(1, 128256, 4096, "bf16", "NT"), problem(4096, 50257, 768, "bf16", "NT")]
+    assert len(buckets) == 332
+    expected = [problem(1, 128256, 4096, "bf16", "NT"), problem(3000, 50257, 768, "bf16", "NT")]
+    expected += [
+        problem(40, 14336, 4096, "bf16", "NT", epilogue=Epilogue(activation="silu", gated=True, compiled=True))
+    ]
     assert {
         gemm.bucket for gemm in expected + [problem(1024, 1024, 1024, dtype) for dtype in ("fp16", "bf16", "fp32")]
     } < buckets

@@ -86,9 +86,11 @@ def autotune(monkeypatch, capsys, db):
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Keep the user's database and other tests' settings away from the test."""
+    """Keep the user's database, the published results and other tests' settings away from the test."""
     from autotune import dispatch
+    from autotune.winners import published
 
+    monkeypatch.setattr(published, "FOLDER", tmp_path / "published")
     for name in [name for name in os.environ if name.startswith("AUTOTUNE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))

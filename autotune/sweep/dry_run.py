@@ -68,4 +68,5 @@ def _likely_configs(task: Task, gpu: Gpu, options: Options) -> Iterator[tuple[An
 
 
 def _count_trials(task: Task, configs: int, gpu: Gpu, options: Options) -> int:
-    return options.max_trials(configs, gpu.interpreted, task.op.trials, len(task.op.listed(task.problem)))
+    default, listed = task.op.default_trials(task.problem, gpu), task.op.listed(task.problem)
+    return options.max_trials(configs, gpu.interpreted, default, len(listed))

@@ -60,7 +60,7 @@ class Job:
             lambda: op.space(problem, gpu),
             lambda: context.surrogate_for(op),
             context.options,
-            default_trials=op.trials,
+            default_trials=op.default_trials(problem, gpu),
             earlier={config: result for config, result in earlier.items() if not result.inconclusive},
             listed=listed,
             seeds=seeds,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune.base.settings import default_database
 from autotune.winners.validity import TRITON
+from autotune_kernels.gpu import Gpu
 
 FOLDER = Path(__file__).with_name("data")
 
@@ -12,6 +13,16 @@ FOLDER = Path(__file__).with_name("data")
 def winners_file(triton: str) -> Path:
     """Each version of Triton has a file of its own, so that no one is warned of stale winners that are not theirs."""
     return FOLDER / f"triton-{triton}.db"
+
+
+def trials_file(capability: int) -> Path:
+    return FOLDER / f"trials-sm{capability}.db"
+
+
+def trials_for(gpu: Gpu) -> list[Path]:
+    """Return the trials that guide a search on this GPU from its start. They are of no use on other architectures."""
+    path = trials_file(gpu.capability)
+    return [path] if path.exists() else []
 
 
 def layers_below(databases: Sequence[Path]) -> list[Path]:

@@ -162,8 +162,6 @@ class Op(Searchable[P, C]):
     """An op can be tuned from a problem alone. Its kernels take the op's inputs, followed by its outputs."""
 
     families: Mapping[str, Family[P, C]]
-    trials: int | None = None
-    """The number of trials for a bucket, if the op's space needs fewer than the default."""
     size_unit = "elements"
     """What `PlotPoint.size` counts. It labels the size axis of a report's plots."""
     job_type: Any = None
@@ -184,6 +182,10 @@ class Op(Searchable[P, C]):
 
     def unsupported_reason(self, problem: P, gpu: Gpu) -> str | None:
         """Return why no family can run this problem on this GPU, or None if one can."""
+        return None
+
+    def default_trials(self, problem: P, gpu: Gpu) -> int | None:
+        """Return the number of trials for the problem's bucket, if it needs more or fewer than most do."""
         return None
 
     def bytes_read(self, problem: P) -> int | None:

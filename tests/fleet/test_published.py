@@ -7,6 +7,7 @@ import pytest
 from autotune import dispatch
 from autotune.base.settings import Settings, default_database
 from autotune.base.task import sum_by_bucket
+from autotune.search.history import TrialHistory
 from autotune.search.options import Options, Sampler
 from autotune.sweep.driver import State, sweep
 from autotune.winners import layers, published
@@ -21,21 +22,21 @@ from support.scripted import Machine
 from tuning_db import Export, Store
 
 REPORTS = sorted(ROOT.glob("reports/*/winners.jsonl"))
+SHIPPED = published.FOLDER
 
 
 @pytest.fixture
-def publish(tmp_path, monkeypatch):
-    monkeypatch.setattr(published, "FOLDER", tmp_path)
+def publish():
     return lambda *rows: store_winners(published.winners_file(rows[0].triton), *rows)
 
 
 def test_the_package_has_the_reports_winners_and_all_are_current():
-    reported, files = layers.read_winners(REPORTS), sorted(published.FOLDER.glob("triton-*.db"))
+    reported, files = layers.read_winners(REPORTS), sorted(SHIPPED.glob("triton-*.db"))
     assert reported
     assert [row.bucket for row in reported if unusable_reason(row, OPS[row.op], triton=row.triton)] == []
     assert Export(layers.read_winners(files), {}).digest == Export(reported, {}).digest
     for path in files:
-        assert {published.winners_file(row.triton) for row in layers.read_winners([path])} == {path}
+        assert {published.winners_file(row.triton).name for row in layers.read_winners([path])} == {path.name}
 
 
 def test_a_call_uses_a_published_winner_only_under_the_default_database(publish, db):
@@ -75,10 +76,22 @@ def test_only_the_commands_that_speak_for_calls_read_the_published_winners(publi
     assert ("25..32" in shown, "13..16" in shown) == (True, False)
 
 
+def test_a_first_search_learns_from_the_published_trials_of_its_own_architecture(db, monkeypatch):
+    monkeypatch.setattr(published, "FOLDER", SHIPPED)
+    with Store(db, writable=True) as store:
+        seen = {name: [*TrialHistory(store, KNOWN_GPUS[name]).observations(GEMM)] for name in ("h100", "a100")}
+    assert seen["a100"] == []
+    assert {trial.config.family for trial in seen["h100"]} == {"pointer", "tma", "hopper", "swapped"}
+    assert all(GEMM.fits(trial.problem, trial.config, trial.gpu) for trial in seen["h100"])
+
+
 @pytest.mark.parametrize("gpu", ["h100", "h200"])
 def test_merged_winners_serve_their_triton_and_are_re_timed_under_another(autotune, db, gpu):
     assert autotune("merge", ROOT / "reports" / KNOWN_GPUS[gpu].name / "winners.jsonl").code == 0
-    tasks, options = sum_by_bucket(presets.default_workload()), Options(Sampler.RANDOM)
+    tuned = {(row.op, row.bucket) for row in layers.read_winners([db])}
+    tasks = [task for task in sum_by_bucket(presets.default_workload()) if (task.op.name, task.problem.bucket) in tuned]
+    options = Options(Sampler.RANDOM)
+    assert len(tasks) > 300
     with Store(db, writable=True) as store:
         assert {result.state for result in sweep(tasks, Machine("3.6").targets(gpu), store, options)} == {State.KEPT}
         results = sweep(tasks[::100], Machine("3.99").targets(gpu), store, options)

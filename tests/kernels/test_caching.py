@@ -10,7 +10,7 @@ from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gemm.problem import Epilogue, GemmProblem
 from autotune_kernels.gpu import KNOWN_GPUS
 from autotune_kernels.launch.arguments import Reused
-from support import SMALL, hopper, problem
+from support import SMALL, hopper, problem, swapped
 
 H100 = KNOWN_GPUS["h100"]
 EPILOGUES = [Epilogue(), Epilogue(bias=True), Epilogue(residual=True), Epilogue(siblings=(64, 72))]
@@ -28,7 +28,12 @@ PROBLEMS = [
 
 @pytest.mark.parametrize(
     "config",
-    [replace(SMALL, split_k=2), GemmConfig("tma", 64, 32, 32, 4, 3), hopper(128, 144, 64, 8, 4, split_k=2, pitch=128)],
+    [
+        replace(SMALL, split_k=2),
+        GemmConfig("tma", 64, 32, 32, 4, 3),
+        hopper(128, 144, 64, 8, 4, split_k=2, pitch=128),
+        swapped(128, 128, 64, 8, 4),
+    ],
     ids=lambda config: config.family,
 )
 def test_a_launch_is_the_same_with_and_without_the_cache(config, monkeypatch):

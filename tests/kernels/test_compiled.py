@@ -15,7 +15,7 @@ from autotune_kernels.gemm.problem import Epilogue
 from autotune_kernels.gpu import KNOWN_GPUS
 from autotune_kernels.moe.config import MoeConfig
 from autotune_kernels.moe.op import MOE
-from support import ROOT, compiling, hopper, problem, python
+from support import ROOT, compiling, hopper, problem, python, swapped
 from support.experts import layer, moe_config
 
 A100, H100, L4 = KNOWN_GPUS["a100"], KNOWN_GPUS["h100"], KNOWN_GPUS["l4"]
@@ -89,6 +89,7 @@ GLUON = {
     "A in registers": (problem(4096, 1280, 1024, layout="TN"), hopper(128, 320, 64, 8, 3, in_flight=1)),
     "three groups, odd sizes": (problem(999, 1001, 1003), hopper(192, 128, 64, 12, 4)),
     "gated": (problem(512, 512, 512, epilogue=Epilogue(activation="gelu", gated=True)), hopper(64, 32, 128, 4, 4)),
+    "swapped, in turns": (problem(999, 1024, 1024, "bf16", "NT"), swapped(192, 128, 64, 8, 5, turns=2, cluster_m=2)),
 }
 
 
@@ -122,7 +123,7 @@ def test_relu_keeps_nan_and_precise_stays_off_the_tensor_cores(compiled):
 @pytest.mark.parametrize(("layout", "tokens"), [("NT", "m"), ("TN", "k")])
 def test_a_new_token_count_compiles_nothing(compiled, layout, tokens):
     problems = [problem(layout=layout).resized(tokens, size) for size in (49, 64)]
-    for config in (POINTER, hopper(64, 64, 64, 4, 3)):
+    for config in (POINTER, hopper(64, 64, 64, 4, 3), *[swapped(64, 64, 64, 4, 3)] * (layout == "NT")):
         assert len({compiled(variant, config, H100).hash for variant in problems}) == 1
 
 

@@ -19,7 +19,7 @@ from autotune_kernels.gemm.problem import ACTIVATIONS, Epilogue
 from autotune_kernels.gemm.unfused import unfused
 from autotune_kernels.launch.binding import bind
 from autotune_kernels.tensors import TORCH_DTYPES, NoKernelError
-from support import DEVICE, GPU, SMALL, assert_near, hopper, needs_gpu, problem, randn
+from support import DEVICE, GPU, SMALL, assert_near, hopper, needs_gpu, problem, randn, swapped
 
 QKV = Epilogue(siblings=(40, 72), bias=True)
 KEPT = Epilogue(bias=True, activation="gelu_tanh", keep_sums=True)
@@ -109,6 +109,15 @@ ON_SM90 = {
         problem(2101, 2264, 200, "bf16", "NT", epilogue=COMPILED_GATE),
         hopper(128, 128, 64, 8, 4, in_flight=1),
     ),
+}
+ON_SM90 |= {
+    f"{epilogue}, swapped {name}": (problem(1101, 2264, 200, "bf16", layout, epilogue=epilogue), config)
+    for epilogue, layout in [(BIASED_QKV, "NT"), (KEPT, "NN"), (COMPILED_GATE, "NT"), (COMPILED_GELU, "NN")]
+    for name, config in {
+        "in turns": swapped(128, 64, 64, 8, 4, turns=2),
+        "in pairs": swapped(128, 128, 64, 8, 4, cluster_n=2),
+        "in parts": swapped(64, 128, 64, 8, 4, split_k=2),
+    }.items()
 }
 
 

@@ -69,14 +69,18 @@ def hopper(*tile, in_flight=2, pitch=16, **knobs):
     return GemmConfig("hopper", *tile, in_flight=in_flight, pitch=pitch, **knobs)
 
 
+def swapped(*tile, **knobs):
+    return GemmConfig("swapped", *tile, **knobs)
+
+
 def problem(m=64, n=64, k=64, dtype="fp16", layout="NN", **more):
     return GemmProblem.dense(m, n, k, dtype=dtype, layout=layout, **more)
 
 
 def run(gemm, config, *inputs):
     """Launch a GEMM config into the middle of a buffer of NaNs, and check that it writes nothing outside."""
-    lacking = {"tma": not GPU.has_tma, "hopper": not GPU.has_wgmma}.get(config.family) and f"the {config.family} family"
-    if reason := GEMM.unsupported_reason(gemm, GPU) or (lacking and f"needs a GPU for {lacking}"):
+    has_family = {"pointer": True, "fma": not GPU.interpreted, "tma": GPU.has_tma}.get(config.family, GPU.has_wgmma)
+    if reason := GEMM.unsupported_reason(gemm, GPU) or (not has_family and f"needs a GPU for {config.family}"):
         pytest.skip(reason)
     assert GEMM.fits(gemm, config, GPU)
     shape = (gemm.batch, gemm.m, gemm.n)[gemm.batch == 1 :]

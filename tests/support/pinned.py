@@ -69,6 +69,7 @@ def experts(family, config, **fields):
 
 POINTER, TMA = GemmConfig("pointer", 16, 16, 32, 4, 3), GemmConfig("tma", 64, 32, 32, 4, 3)
 HOPPER = GemmConfig("hopper", 64, 16, 32, 4, 3, in_flight=1, pitch=16)
+SWAPPED = GemmConfig("swapped", 32, 64, 64, 4, 3)
 EVEN, ODD, SCALED = (256, 256, 512), (99, 101, 103), {"scales": "row", "out_dtype": "bf16"}
 SIBLINGS = {"siblings": (64, 128), "bias": True}
 INT4_TILE = GemmConfig("int4_mma", 8, 64, 128, 4, 3)
@@ -97,6 +98,12 @@ FAMILY_CALLS = {
     "gradient by plain loads": gemm(HOPPER, ODD, activation="silu", activation_grad=True, compiled=True),
     "approximate gelu": gemm(HOPPER, EVEN, activation="gelu", keep_sums=True, compiled=True),
     "approximate gate": gemm(POINTER, EVEN, activation="silu", gated=True, compiled=True),
+    "turns, multicast": gemm(replace(SWAPPED, warps=8, turns=2, cluster_m=2), EVEN, layout="NN", **SIBLINGS),
+    "parts of a gated tile": gemm(replace(SWAPPED, split_k=2), EVEN, activation="silu", gated=True),
+    "tf32 in registers": gemm(
+        replace(SWAPPED, block_k=32), EVEN, "fp32", "NN", "tf32", activation="relu", keep_sums=True
+    ),
+    "fp32 by FMA": gemm(GemmConfig("fma", 32, 64, 16, 4, 3), EVEN, "fp32", "NN", "ieee", gpu=A100, bias=True),
     "fp8 inputs": block_scaled("swapped", POINTER, EVEN, "fp8e4m3", block_n=64, block_k=128, group_m=16, split_k=2),
     "bytes on sm80": block_scaled(
         "swapped", POINTER, (9, 99, 144), gpu=A100, block_n=32, block_k=256, group_m=16, warps=2
@@ -108,7 +115,7 @@ FAMILY_CALLS = {
     "groups along K by pointers": grouped(POINTER, "TN"),
     "groups of rows by TMA": grouped(TMA, "NN"),
     "groups along K by TMA": grouped(TMA, "TN"),
-    "fp8 experts, unsorted": experts("direct", POINTER, fp8=True),
+    "fp8 experts, unsorted": experts("direct", replace(POINTER, block_k=128), fp8=True),
     "experts by pointers": experts("pointer", POINTER),
     "experts by TMA": experts("tma", TMA),
     "warps along K": int4("int4_mma", INT4_TILE, gpu=A100, knobs={"block_n": 32, "block_k": 256, "split_k": 2}),
@@ -118,6 +125,7 @@ FAMILY_CALLS = {
     "gathered and unpacked": int4("unpack_pointer", POINTER, gpu=A100, zeros=True, act_order=True),
     "unpacked for TMA": int4("unpack_tma", TMA),
     "unpacked for wgmma": int4("unpack_hopper", HOPPER),
+    "unpacked and swapped": int4("unpack_swapped", SWAPPED),
     "dense and scalar": pointwise("mul", "flat", [DENSE, Operand("fp64")]),
     "pipelined, broadcast": pointwise("mul", "flat", [DENSE, ROW], turns=4, stages=3),
     "broadcast": pointwise("mul", "tile", [DENSE, ROW], block_rows=4),

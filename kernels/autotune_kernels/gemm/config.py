@@ -32,6 +32,12 @@ class GemmConfig(Knobs):
     """How many steps of wgmma a warp group may have pending. Only `hopper` chooses this; Triton does for the others."""
     pitch: int = 1
     """An operand whose rows do not start on this many bytes is first copied into one whose rows do."""
+    turns: int = 1
+    """With 2, two warp groups take turns at whole tiles, so that one stores while the other multiplies."""
+    cluster_m: int = 1
+    """The number of programs with the same columns that share their loads of B, by multicast."""
+    cluster_n: int = 1
+    """The same for programs with the same rows, and their loads of A."""
 
     def tiles(self, problem: GemmProblem) -> int:
         columns = cdiv(problem.n, self.block_n)

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from autotune_kernels.dtypes import FP8
 from autotune_kernels.gemm import cost_model
 from autotune_kernels.gemm.config import INTERPRETER_BLOCK, GemmConfig
+from autotune_kernels.gemm.fma import FMA
 from autotune_kernels.gemm.hopper.family import HOPPER
 from autotune_kernels.gemm.pointer import POINTER
 from autotune_kernels.gemm.problem import GemmProblem
+from autotune_kernels.gemm.swapped import space as swapped_space
+from autotune_kernels.gemm.swapped.family import SWAPPED
 from autotune_kernels.gemm.tma import TMA
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.interfaces import Harness, Op, PlotPoint, bucket_without
@@ -25,7 +28,7 @@ MAX_SIZE = 2**30
 
 class Gemm(Op[GemmProblem, GemmConfig]):
     name, label, size_unit = "gemm", "matmuls", "tokens"
-    families = {family.name: family for family in (POINTER, TMA, HOPPER)}  # noqa: RUF012
+    families = {family.name: family for family in (POINTER, TMA, HOPPER, SWAPPED, FMA)}  # noqa: RUF012
 
     def problem(self, fields: Mapping[str, Any]) -> GemmProblem:
         return GemmProblem.of_fields(fields)
@@ -46,6 +49,10 @@ class Gemm(Op[GemmProblem, GemmConfig]):
         if max(problem.m, sum(problem.b_widths), problem.k, problem.batch) > MAX_SIZE:
             return "the kernels take sizes up to 2^30"
         return None
+
+    def default_trials(self, problem: GemmProblem, gpu: Gpu) -> int | None:
+        """The trials that ship in the package are of the problems that `swapped` takes, so their search starts well."""
+        return 16 if swapped_space.accepts(problem, gpu) and problem.batch == 1 else None
 
     def plot_point(self, problem: GemmProblem) -> PlotPoint:
         """Plot a matmul by its tokens.

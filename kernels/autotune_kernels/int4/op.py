@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autotune_kernels.gemm.config import GemmConfig
+from autotune_kernels.gemm.fma import FMA
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.int4 import cost_model
@@ -21,11 +22,12 @@ if TYPE_CHECKING:
 
 MAX_WEIGHTS = 2**33
 """The packed words are numbered in 32 bits, with room for a pipeline to run ahead."""
+UNPACKING = [unpacking_family(family) for family in GEMM.families.values() if family is not FMA]
 
 
 class Int4(Op[Int4Problem, GemmConfig]):
     name, label, size_unit = "int4", "int4 layers", "tokens"
-    families = {family.name: family for family in (MMA, WGMMA, *map(unpacking_family, GEMM.families.values()))}  # noqa: RUF012
+    families = {family.name: family for family in (MMA, WGMMA, *UNPACKING)}  # noqa: RUF012
 
     def problem(self, fields: Mapping[str, Any]) -> Int4Problem:
         return Int4Problem.of_fields(fields)

@@ -60,6 +60,8 @@ class Descriptor:
     strides: tuple[int, ...]
     block: tuple[int, ...]
     gluon: bool = False
+    rows: int | None = None
+    """The rows that TMA really copies, for a kernel that issues its own copies. They are not compiled in."""
 
     def wrap(self, tensor: Any) -> Any:
         fields = tensor, list(self.shape), list(self.strides), list(self.block)
@@ -142,7 +144,7 @@ def flatten_into(key: list[Any], numbers: list[Any], arguments: tuple[Any, ...],
             key += kind, argument.slot, argument.dtype, argument.aligned
         elif kind is Descriptor:
             key += kind, argument.slot, argument.dtype, argument.block, argument.gluon
-            numbers += None, *argument.shape, *argument.strides
+            numbers += argument.rows, *argument.shape, *argument.strides
             continue
         elif kind is Reused:
             key.append(argument.key)

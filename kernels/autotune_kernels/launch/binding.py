@@ -81,7 +81,7 @@ def on_device(function: Callable[..., T], device: torch.device) -> Callable[...,
 
 def compiled_launch(call: KernelCall, device: int, current_stream: Callable[[int], int]) -> Launch:
     variant, numbers = call.flatten()
-    key = variant, device, call.cluster, knobs.runtime.debug, knobs.compilation.instrumentation_mode
+    key = variant, device, call.cluster, call.own_shared, knobs.runtime.debug, knobs.compilation.instrumentation_mode
     signature, (run, fixed, packed), read = _binaries.get(key) or _load_binary(call, key)
     parameters, programs, size = Parameters(signature, numbers), call.programs // call.cluster, call.scratch
 
@@ -101,9 +101,9 @@ def _load_binary(call: KernelCall, key: Hashable) -> _Binary:
     with _usual_triton_cache():
         compiled = call.compile()
         signature = Signature(call.arguments, compiled)
-        loaded = _load(compiled, tuple(signature.types))
-        warps, _, shared = loaded.packed_metadata
-        binary = _Binary(signature, entry_of(loaded, (warps, call.cluster, shared)), _reader(call))
+        loaded = _load(compiled, tuple(signature.types), call.own_shared.stop)
+        metadata = loaded.packed_metadata[0], call.cluster, loaded.metadata.shared
+        binary = _Binary(signature, entry_of(loaded, metadata), _reader(call))
     if not _specialises_on_bare_int(call):  # The key would not tell such a kernel's binaries apart.
         if len(_binaries) >= MAX_BINARIES:
             _binaries.clear()
@@ -142,7 +142,7 @@ def _reader(call: KernelCall) -> Callable[[tuple[Any, ...]], Iterable[float]]:
 
 
 @functools.cache
-def _load(compiled: Any, types: tuple[str, ...]) -> Any:
+def _load(compiled: Any, types: tuple[str, ...], shared: int) -> Any:
     """Return a copy of a compiled kernel whose launcher takes the binary's flat parameters.
 
     Triton's launcher would unpack and encode them on every call. The copy is kept for good, as Triton keeps the
@@ -150,7 +150,7 @@ def _load(compiled: Any, types: tuple[str, ...]) -> Any:
     """
     flat = copy.copy(compiled)
     flat.src = SimpleNamespace(signature=dict(enumerate(types)))
-    flat.metadata = compiled.metadata._replace(tensordesc_meta=None)
+    flat.metadata = compiled.metadata._replace(tensordesc_meta=None, shared=max(shared, compiled.metadata.shared))
     return flat
 
 

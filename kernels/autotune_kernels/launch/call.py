@@ -45,6 +45,8 @@ class KernelCall:
     cluster: int = 1
     """How many neighbouring programs run on neighbouring SMs. This affects the launch, but not the binary."""
     scratch: Scratch | None = None
+    own_shared: range = range(0)
+    """The bytes of shared memory that the kernel lays out itself. What Triton allocates must end before them."""
 
     @property
     def kernel_calls(self) -> "tuple[KernelCall, ...]":
@@ -59,7 +61,8 @@ class KernelCall:
         """Separate what Triton compiles in from what it passes to the binary.
 
         The first is a key. The second has an entry for each argument, with tuples unpacked, and a descriptor's shape
-        and strides after its entry. Only the entries of numbers that are known before the launch mean anything.
+        and strides after its entry. Only the entries of numbers that are known before the launch mean anything, and a
+        descriptor's entry is its `rows`.
         """
         constants = self.constants.values()
         numbers: list[Any] = []
@@ -83,7 +86,10 @@ class KernelCall:
         arguments = fill_slots(self.arguments)
         for value in (self.kernel, *self.constants.values()):
             settle_cache_key(value)
-        return self.kernel.run(*arguments, **self.constants, **self.options, grid=(self.programs,), warmup=True)
+        compiled = self.kernel.run(*arguments, **self.constants, **self.options, grid=(self.programs,), warmup=True)
+        if self.own_shared and compiled.metadata.shared > self.own_shared.start:
+            raise triton.OutOfResources(compiled.metadata.shared, self.own_shared.start, "shared memory")
+        return compiled
 
     def compile_for(self, gpu: Gpu) -> Any:
         """Compile with no GPU, filling the cache entry that a launch will look for."""

@@ -34,14 +34,14 @@ class Signature:
         self.plain: list[tuple[int, int, Callable[[Any], Any]]] = []
         """For each address or number that is known only at launch: its position, its slot and its type."""
         self.tensor_maps: list[tuple[int, int, slice, _Template]] = []
-        """For each tensor map: its position, its slot, the positions of its shape and strides, and its template."""
+        """For each tensor map: its position, its slot, the positions of its numbers, and its template."""
         layouts = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
         for argument, declared in zip(leaves(arguments), leaves(tuple(compiled.src.signature.values())), strict=False):
             position = len(self.types)
             if isinstance(argument, Descriptor):
                 rank, template = len(argument.shape), _Template(argument, next(layouts))
                 self.types += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
-                self.tensor_maps.append((position, argument.slot, slice(position + 1, len(self.types)), template))
+                self.tensor_maps.append((position, argument.slot, slice(position, len(self.types)), template))
             elif declared != "constexpr":
                 self.types.append(declared)
                 if isinstance(argument, Pointer | Factor | Scalar):
@@ -79,13 +79,15 @@ class _Template:
 
 
 @functools.lru_cache(maxsize=8192)
-def _tensor_map(template: _Template, sizes: tuple[int, ...], address: int) -> Any:
-    """Encode a tensor map. `sizes` is the shape and then the strides, so a weight's map serves every token count."""
-    rank = template.rank
+def _tensor_map(template: _Template, numbers: tuple[int, ...], address: int) -> Any:
+    """Encode a tensor map. `numbers` is `Descriptor.rows`, the shape and the strides."""
+    (rows, *sizes), rank, layout = numbers, template.rank, template.layout
     descriptor = template.descriptor(base=Address(None, address), shape=sizes[:rank], strides=sizes[rank:])
+    if rows:
+        layout = layout | {"block_size": [rows, layout["block_size"][-1]]}
     try:
-        return make_tensordesc_arg(descriptor, template.layout, *_UNUSED)[0]
+        return make_tensordesc_arg(descriptor, layout, *_UNUSED)[0]
     except RuntimeError:
         # The driver wants a context, and a new thread, such as autograd's, has none until its first runtime call.
         torch.cuda.set_device(torch.cuda.current_device())
-        return make_tensordesc_arg(descriptor, template.layout, *_UNUSED)[0]
+        return make_tensordesc_arg(descriptor, layout, *_UNUSED)[0]

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 class Pointwise(Op[PointwiseProblem, PointwiseConfig]):
     families = {family.name: family for family in (FLAT, TILE)}  # noqa: RUF012
     label = "pointwise ops"
-    trials = 12
 
     def __init__(self, function: Any, name: str, *, built_in: bool) -> None:
         self.function, self.name, self.built_in = function, name, built_in
@@ -61,6 +60,9 @@ class Pointwise(Op[PointwiseProblem, PointwiseConfig]):
     def unsupported_reason(self, problem: PointwiseProblem, gpu: Gpu) -> str | None:
         dtypes = problem.common, *problem.results, *[operand.dtype for operand, _ in problem.tensors]
         return unsupported_reason(problem.elements, dtypes, gpu)
+
+    def default_trials(self, problem: PointwiseProblem, gpu: Gpu) -> int:
+        return 12
 
     def plot_point(self, problem: PointwiseProblem) -> PlotPoint:
         dense = all(strides in ((0,), (1,)) for _, strides in problem.tensors)

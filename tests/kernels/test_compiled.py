@@ -188,6 +188,19 @@ def test_a_bound_launch_sends_the_descriptor_of_a_gradients_sums(with_fake_drive
         assert from_autotune == from_triton
 
 
+def test_the_swapped_kernel_finds_its_tensor_maps_among_its_parameters(compiled):
+    ptx = compiled(*GLUON["swapped, in turns"], H100).ptx
+    assert re.findall(r"mov.u64 parameter, (\w+);", ptx) == re.findall(r"\.b8 (\w+)\[128\]", ptx) != []
+
+
+def test_the_swapped_kernel_s_launch_sets_the_rows_that_tma_copies(with_fake_driver):
+    gemm, config = GLUON["swapped, in turns"]
+    assert caller(with_fake_driver, compiling.box_rows)([gemm.resized("m", m) for m in (5, 300)], config, H100) == [
+        5,
+        152,
+    ]
+
+
 def looked_up(launches):
     """Check that the bound launches equal Triton's, and return whether each needed Triton to find its binary."""
     from_triton, from_autotune, flags = zip(*launches, strict=True)

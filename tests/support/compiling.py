@@ -109,6 +109,19 @@ def _triton_launch(library, call, arguments):
     return library.last_launch()
 
 
+def box_rows(problems, config, gpu):
+    """Return, for each problem, the rows of a box in the first tensor map that a bound launch sends."""
+    library, rows = fake_driver(gpu), []
+    for problem in problems:
+        harness = GEMM.harness(problem, torch.device("cpu"))
+        library.expect(bytes([128]))
+        binding.compiled_launch(GEMM.call(problem, config, gpu), 0, lambda device: 0)(
+            *harness.inputs(), harness.output()
+        )
+        rows.append(memoryview(bytes.fromhex(library.last_launch().split()[-1].decode())).cast("Q")[8])
+    return rows
+
+
 def problem_launches(op, problems, config, gpu):
     return launches_in_turn([op.call(problem, config, gpu) for problem in problems], gpu)
 

@@ -6,7 +6,8 @@ interleaved. These columns are speedups, which are PyTorch's time divided by the
   dispatched  whichever dispatch chooses (use=fastest);
   spaced      on decode rows, our kernel and PyTorch's each followed by a torch op, so that no two launches overlap;
   invariant   with --invariant, our kernel under that setting;
-  inductor, triton_autotune   with --peers, the GEMMs in peers.py.
+  inductor and so on   with --peers, the GEMMs in peers.py.
+A peer's `tuning_s` is the wall time of its first call, so start from empty caches.
 `roofline_share` is the roofline's time divided by our kernel's. An error is relative to the reference's norm.
 """
 
@@ -22,14 +23,15 @@ from pathlib import Path
 
 import peers
 from autotune import dispatch
-from autotune.measure.timing import Runner
+from autotune.measure.timing import Runner, wall_us
 from autotune_kernels.devices import describe_gpu
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.roofline import limit_us
 from autotune_kernels.sizes import size_range_of
 from common import WORKLOAD, ConfiguredRunner, GemmBench, read_workload, start, summarize
 
-SPEEDUPS = ("kernel", "dispatched", "spaced", "invariant", "inductor", "triton_autotune")
+PEERS = peers.installed()
+SPEEDUPS = ("kernel", "dispatched", "spaced", "invariant", *PEERS)
 DETAILS = ("torch_us", "kernel_us", "roofline_share", "source", "eager_route", "torch_error", "kernel_error")
 SAMPLE_EVERY = 4
 """Peers and `invariant` are timed on every fourth row of the groups of plain linear layers."""
@@ -67,8 +69,10 @@ def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[st
     }
     if "invariant" in extras:
         runners["invariant"] = ConfiguredRunner(bench.dispatched, use="kernels", invariant=True)
-    if "peers" in extras:
-        runners |= {"inductor": peers.inductor(), "triton_autotune": peers.triton_autotune}
+    tuning = {}
+    for name, make in PEERS.items() if "peers" in extras else ():
+        runners[name] = make()
+        tuning[f"{name}_tuning_s"] = f"{wall_us(runners[name], bench.inputs) / 1e6:.1f}"
     sources = {
         name: sources_during(functools.partial(bench.check, runner, every_element=name in ("kernel", "invariant")))
         for name, runner in runners.items()
@@ -87,7 +91,7 @@ def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[st
         "torch_error": f"{bench.error(bench.baseline):.2e}",
         "kernel_error": f"{bench.error(kernel):.2e}",
     }
-    return details, speedups
+    return details | tuning, speedups
 
 
 def main() -> None:
@@ -96,7 +100,7 @@ def main() -> None:
     parser.add_argument("--db", type=Path)
     parser.add_argument("--group", action="append", help="only the rows of this group; may be repeated")
     parser.add_argument(
-        "--peers", action=argparse.BooleanOptionalAction, default=True, help="also time the peers, at about 15 s a row"
+        "--peers", action=argparse.BooleanOptionalAction, default=True, help="also time the peers, which tune first"
     )
     parser.add_argument("--invariant", action="store_true")
     parser.add_argument(
@@ -116,7 +120,8 @@ def main() -> None:
     sampled = [row for row in rows if row[0] in ("decode", "batches", "prefill")][::SAMPLE_EVERY]
     extras = {name for name in ("peers", "invariant") if getattr(args, name)}
 
-    table = csv.DictWriter(sys.stdout, ["group", "problem", *DETAILS, *SPEEDUPS], lineterminator="\n")
+    columns = "group", "problem", *DETAILS, *SPEEDUPS, *(f"{name}_tuning_s" for name in PEERS)
+    table = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
     table.writeheader()
     results: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
     for group, problem in rows:

@@ -1,5 +1,6 @@
-"""The two usual ways to get a tuned Triton GEMM, which `gemm.py` compares with. Each tunes at its first call."""
+"""The other ways to get a tuned Triton GEMM, which `gemm.py` compares with. Each tunes at its first call."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -62,3 +63,24 @@ def inductor() -> Matmul:
         "triton.num_decompose_k_splits": 0,
     }
     return torch.compile(lambda a, b: a @ b, options=options, dynamic=False, fullgraph=True)
+
+
+def helion() -> Matmul:
+    """Return a Helion matmul for one shape. Its own variable HELION_AUTOTUNE_EFFORT sets how long it searches."""
+    import helion
+
+    from helion_matmul import matmul
+
+    return helion.kernel(matmul, static_shapes=True, force_autotune=True)  # type: ignore[no-any-return]
+
+
+def flag_gems() -> Matmul:
+    import flag_gems
+
+    return flag_gems.mm  # type: ignore[no-any-return]
+
+
+def installed() -> dict[str, Callable[[], Matmul]]:
+    """Return a function that makes each peer's matmul. Helion and FlagGems are left out unless they are installed."""
+    libraries = {make.__name__: make for make in (helion, flag_gems) if importlib.util.find_spec(make.__name__)}
+    return {"inductor": inductor, "triton_autotune": lambda: triton_autotune, **libraries}

@@ -45,7 +45,9 @@ test-install:
 wheel: $(READY)
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
+# The tests start hundreds of processes, which would spend a quarter of their imports in the garbage collector.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
+	cd $(VENV)/lib/*/site-packages && echo 'import gc; gc.set_threshold(100_000)' > fewer_collections.pth
 	touch $@

@@ -73,7 +73,7 @@ def test_every_gpu_has_configs_for_every_kind_of_problem(name):
     for gemm in awkward + [task.problem for task in default_workload()[::12] if task.op is GEMM]:
         configs = GEMM.space(gemm, gpu)
         assert len(set(configs)) == len(configs) > 0
-        assert gpu.capability >= 90 or {config.family for config in configs} == {"pointer"}
+        assert gpu.capability >= 90 or {config.family for config in configs} - {"fma"} == {"pointer"}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def repeats(db):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
-def test_a_stopped_sweep_keeps_its_trials_leaves_no_orphan_and_resumes(db, stop):
+def test_a_stopped_sweep_keeps_its_trials_leaves_no_orphan_and_resumes(autotune, db, stop):
     store_winners(db)
     shapes = [f"--shape={shape}" for shape in ("64x64x128", "64x128x64")]
     arguments, marker = ["-m", "autotune", "sweep", *shapes, "--trials=6", f"--db={db}"], uuid.uuid4().hex
@@ -44,7 +44,7 @@ def test_a_stopped_sweep_keeps_its_trials_leaves_no_orphan_and_resumes(db, stop)
     eventually(lambda: not processes_marked(marker), seconds=10)
     assert sql(db, "SELECT count(*) FROM winners") < [(2,)]
 
-    assert python(*arguments).returncode == 0
+    assert autotune(*arguments[2:], add_db=False).code == 0
     assert sql(db, "SELECT * FROM trials")[: len(kept)] == kept
     assert sql(db, "SELECT count(*), (SELECT count(*) FROM winners), max(sweep_id) FROM trials") == [(12, 2, 1)]
     assert not repeats(db)

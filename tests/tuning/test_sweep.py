@@ -14,7 +14,7 @@ from autotune.base.task import Task
 from autotune.search.options import Options, Sampler
 from autotune.sweep.driver import State, sweep
 from autotune_kernels.gemm.op import GEMM
-from support import SMALL, TARGET, eventually, problem, processes_marked, python, sql, store_winners, winner
+from support import SMALL, TARGET, eventually, problem, processes_marked, sql, store_winners, winner
 from tuning_db import Store
 
 

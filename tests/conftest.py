@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")  # Before Triton is imported.
 # The tests' CPU kernels are tiny, so Inductor need not spend a minute on finding and preparing for vector instructions.
 os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0")
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # Kernels compile sooner without it.
 
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     # A sweep starts a compiler on each core it may use. Several doing so at once would miss the tests' time limits.

@@ -25,7 +25,7 @@ UPDATE = "run `UPDATE_PINS=1 pytest tests/kernels/test_fingerprints.py` under ea
 @pytest.fixture(scope="module")
 def in_compiler(tmp_path_factory):
     """Calls a function in a process that compiles. Its cache is private, since the binaries in it are left empty."""
-    environment = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     environment["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     with contextlib.closing(Process(environment)) as process:
 

@@ -37,7 +37,7 @@ test-kernels: $(READY)
 	rm -rf build/triton
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/triton '$(TRITON)'
 	test -d $(VENV)/lib/*/site-packages/$$(basename build/triton/triton-*.dist-info) || \
-		PYTHONPATH=build/triton $(PYTEST) tests/kernels
+		PYTHONPATH=build/triton $(PYTEST) tests/kernels -m 'not one_triton'
 
 test-install:
 	PYTHON=$(PYTHON) TORCH='$(TORCH)' .ci/install

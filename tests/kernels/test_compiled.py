@@ -49,6 +49,7 @@ def with_fake_driver(tmp_path_factory):
 
 
 @pytest.mark.parametrize("gpu", [A100, H100], ids=lambda gpu: gpu.name)
+@pytest.mark.one_triton
 def test_fp32_uses_tensor_cores_only_when_tf32_is_allowed(compiled, gpu):
     config = replace(POINTER, block_k=32)
     assert "mma" not in compiled(problem(dtype="fp32", precision="ieee"), config, gpu).ptx.split(".section")[0]
@@ -64,6 +65,7 @@ def test_sm80_code_is_pipelined_and_has_nothing_of_hopper(compiled):
 
 
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT"])
+@pytest.mark.one_triton
 def test_sizes_that_are_multiples_of_8_but_not_16_get_full_width_accesses(compiled, layout):
     sass = compiled(problem(200, 200, 200, layout=layout), POINTER, H100).sass
     assert set(re.findall(r"\b(?:LDG|LDGSTS|STG)\.[\w.]+", sass)) == {"LDGSTS.E.BYPASS.128", "STG.E.128"}
@@ -121,6 +123,7 @@ def test_relu_keeps_nan_and_precise_stays_off_the_tensor_cores(compiled):
 
 
 @pytest.mark.parametrize(("layout", "tokens"), [("NT", "m"), ("TN", "k")])
+@pytest.mark.one_triton
 def test_a_new_token_count_compiles_nothing(compiled, layout, tokens):
     problems = [problem(layout=layout).resized(tokens, size) for size in (49, 64)]
     for config in (POINTER, hopper(64, 64, 64, 4, 3), *[swapped(64, 64, 64, 4, 3)] * (layout == "NT")):
@@ -146,6 +149,7 @@ THREE_PASSES = problem(4096, 4096, 4096, "fp32", precision="tf32x3")
     [("a100", WITH_BIAS), ("l4", THREE_PASSES), ("h100", WITH_RESIDUAL), ("h100", THREE_PASSES), ("b200", WITH_BIAS)],
     ids=str,
 )
+@pytest.mark.one_triton
 def test_each_family_s_best_estimate_compiles_within_the_gpu_s_limits(compiled, name, large):
     gpu = KNOWN_GPUS[name]
     for family in GEMM.families.values():
@@ -299,6 +303,7 @@ def best_of_each_family(task, gpu):
     ],
     ids=str,
 )
+@pytest.mark.one_triton
 def test_memory_bound_kernels_load_whole_vectors_and_do_not_spill(compiled, task):
     for config in best_of_each_family(task, H100):
         sass = compiled(task.problem, config, H100, task.op).sass
@@ -309,6 +314,7 @@ def test_memory_bound_kernels_load_whole_vectors_and_do_not_spill(compiled, task
 
 
 @pytest.mark.parametrize("name", ["a100", "h100", "b200"])
+@pytest.mark.one_triton
 def test_clamp_and_max_keep_nan(compiled, name):
     for task in (pointwise("clamp", "dense row scalar", 512, 512, "fp32"), reduction("max", 1, 512, 512, "fp32")):
         for config in best_of_each_family(task, KNOWN_GPUS[name]):
@@ -317,6 +323,7 @@ def test_clamp_and_max_keep_nan(compiled, name):
             assert not re.search(r"(max|min)\.f32", ptx)
 
 
+@pytest.mark.one_triton
 def test_the_plain_triton_families_compile_for_amd():
     multiply, total = pointwise("mul", "dense row", 64, 4096, "bf16"), reduction("sum", 1, 64, 4096, "bf16")
     with contextlib.closing(Process(NO_GPU)) as process:

@@ -67,6 +67,7 @@ def test_a_linear_layer_s_batch_counts_as_tokens():
 
 
 @pytest.mark.parametrize("name", KNOWN_GPUS)
+@pytest.mark.one_triton
 def test_every_gpu_has_configs_for_every_kind_of_problem(name):
     gpu = KNOWN_GPUS[name]
     awkward = [problem(*sizes, dtype) for sizes in itertools.product((1, 9000), repeat=3) for dtype in ("fp16", "fp32")]

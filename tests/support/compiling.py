@@ -40,8 +40,15 @@ def compiled(problem, config, gpu, op=GEMM, step=-1):
     return SimpleNamespace(ptx=kernel.asm["ptx"], sass=sass, shared=kernel.metadata.shared, hash=kernel.hash)
 
 
-@functools.cache
 def fake_driver(gpu):
+    """Return the driver with no parameters expected, since it would read an earlier kernel's from the next launch."""
+    library = _load_fake_driver(gpu)
+    library.expect(b"")
+    return library
+
+
+@functools.cache
+def _load_fake_driver(gpu):
     from triton.backends.nvidia.driver import CudaDriver
 
     sys.setdlopenflags(os.RTLD_LAZY)  # The fake defines only the functions that get called.

@@ -17,6 +17,7 @@ from autotune_kernels.gemm.hopper.resources import (
     groups,
     has_registers,
     last_wave,
+    pairs_up,
     pieces,
     registers,
     strips,
@@ -204,8 +205,6 @@ def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> AnyCall:
     wave, actual, split = last_wave(problem, config, gpu), problem.call_strides, config.split_k > 1
     whole, parts = config.tiles(problem) - wave.tiles, wave.tiles * wave.parts
     programs = min(whole + parts, gpu.sms * config.per_sm)
-    # Two paired SMs fetch a line that both need only once. A cluster puts neighbours on such a pair.
-    paired = config.per_sm == 1 and programs % 2 == 0 and programs > 0.9 * gpu.sms
     matmul = KernelCall(
         hopper_gemm,
         programs=programs,
@@ -223,7 +222,7 @@ def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> AnyCall:
         stages=1,
         pdl=gpu.has_pdl,
         registers=template.registers,
-        cluster=1 + paired,
+        cluster=1 + pairs_up(programs, config, gpu),
     )
     return after_copies(copies, matmul, problem)
 

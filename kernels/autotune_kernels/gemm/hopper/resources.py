@@ -108,3 +108,11 @@ def last_wave(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> LastWave:
     publishing = 96 * 1024 + 6 * config.area(problem)  # The bytes loaded in a microsecond, and during the stores.
     extra_steps = publishing / config.stage_bytes(problem)
     return LastWave(tiles, parts, max(1, min(round((steps - extra_steps) / parts), (steps - 1) // (parts - 1))))
+
+
+def pairs_up(programs: int, config: GemmConfig, gpu: Gpu) -> bool:
+    """Return whether to launch the programs in clusters of two.
+
+    Two paired SMs fetch a line that both need only once. A cluster puts neighbours on such a pair.
+    """
+    return config.per_sm == 1 and programs % 2 == 0 and programs > 0.9 * gpu.sms

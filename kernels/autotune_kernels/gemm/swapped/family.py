@@ -5,7 +5,7 @@ from typing import NamedTuple
 from autotune_kernels.gemm.caching import size_independent
 from autotune_kernels.gemm.config import GemmConfig
 from autotune_kernels.gemm.epilogue import epilogue_args
-from autotune_kernels.gemm.hopper.resources import groups
+from autotune_kernels.gemm.hopper.resources import groups, pairs_up
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.swapped import memory
 from autotune_kernels.gemm.swapped.constants import KernelConstants
@@ -115,8 +115,6 @@ def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> KernelCall:
     template, tiles, size = _template(problem, config, gpu), grid(problem, config, gpu), cluster(config)
     tokens = min(tiles.height, problem.m)  # TMA is slow to fill a row with zeros, and no sum of such a row is stored.
     clusters = tiles.items if config.split_k > 1 else min(tiles.items, gpu.sms * config.per_sm // size)
-    # Two paired SMs fetch a line that both need only once. A cluster puts neighbours on such a pair.
-    paired = size == config.per_sm == 1 and clusters % 2 == 0 and clusters > 0.9 * gpu.sms
     return KernelCall(
         swapped_gemm,
         programs=clusters * size,
@@ -132,7 +130,7 @@ def call(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> KernelCall:
         stages=1,
         pdl=True,
         registers=template.registers,
-        cluster=size + paired,
+        cluster=2 if size == 1 and pairs_up(clusters, config, gpu) else size,
         own_shared=template.shared,
     )
 

@@ -51,6 +51,7 @@ def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
         gpu.has_wgmma
         and (problem.itemsize == 2 or problem.precision == "tf32")
         and problem.layout in ("NN", "NT")
+        and problem.batch == 1
         and min(problem.align_a, problem.align_b) == vector_width(problem.dtype)
         and not (problem.invariant or fused.activation_grad)
     )
@@ -58,8 +59,8 @@ def accepts(problem: GemmProblem, gpu: Gpu) -> bool:
 
 def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
     return (
-        _fits_form(problem, config, gpu)
-        and problem.batch == 1
+        accepts(problem, gpu)
+        and _fits_form(problem, config, gpu)
         and config.split_k <= (steps := cdiv(problem.k, config.block_k))
         and max(grid(problem, config, gpu).items, 4 * steps) < 2**DIVISION_BITS.value
     )
@@ -68,8 +69,7 @@ def fits(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
 @size_independent
 def _fits_form(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
     return (
-        accepts(problem, gpu)
-        and config.is_among(CHOICES)
+        config.is_among(CHOICES)
         and config.block_n * config.turns % (BLOCK * groups(config)) == 0
         and (config.turns == 1 or (groups(config) == 2 and config.split_k == 1))
         and cluster(config) == max(config.split_k, config.cluster_m, config.cluster_n)
@@ -80,7 +80,7 @@ def _fits_form(problem: GemmProblem, config: GemmConfig, gpu: Gpu) -> bool:
 
 
 def space(problem: GemmProblem, gpu: Gpu) -> list[GemmConfig]:
-    if not accepts(problem, gpu) or problem.batch > 1:
+    if not accepts(problem, gpu):
         return []
     shared = (config for tile in _tiles(problem, gpu) for config in _clusters(problem, tile, gpu))
     return [pipeline for config in shared for pipeline in _pipelines(problem, config, gpu)]

@@ -8,7 +8,7 @@ from typing import Any
 from autotune.measure.ranking import RebenchmarkResult
 from autotune.measure.trial_result import TrialResult
 from autotune.search.surrogate import Observation
-from autotune.winners import layers, published
+from autotune.winners import published
 from autotune.winners.selection import select_winner
 from autotune.winners.validity import TRITON, belongs_to, stale_reason
 from autotune_kernels.gpu import Gpu
@@ -77,9 +77,8 @@ class TrialHistory:
 
     def observations(self, op: AnySearchable) -> Iterator[Observation]:
         """Yield timed trials from every GPU, oldest first. Stale ones still show which tiles suit which shapes."""
-        with layers.open_layers(published.trials_for(self._gpu)) as shipped:
-            stores = self._store, *self._below, *shipped
-            trials = [trial for store in stores for trial in store.timed_trials(op.name, MAX_HISTORY)]
+        trials = [trial for store in (self._store, *self._below) for trial in store.timed_trials(op.name, MAX_HISTORY)]
+        trials += published.trials(op.name, self._gpu, MAX_HISTORY)
         for trial in reversed(trials[:MAX_HISTORY]):
             gpu = Gpu(*trial.gpu)
             known = belongs_to(trial, op) and trial.family in op.fingerprints  # Another version may have others.

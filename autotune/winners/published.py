@@ -6,6 +6,7 @@ from pathlib import Path
 from autotune.base.settings import default_database
 from autotune.winners.validity import TRITON
 from autotune_kernels.gpu import Gpu
+from tuning_db import Store, Trial
 
 FOLDER = Path(__file__).with_name("data")
 
@@ -19,10 +20,12 @@ def trials_file(capability: int) -> Path:
     return FOLDER / f"trials-sm{capability}.db"
 
 
-def trials_for(gpu: Gpu) -> list[Path]:
+def trials(op: str, gpu: Gpu, limit: int) -> list[Trial]:
     """Return the trials that guide a search on this GPU from its start. They are of no use on other architectures."""
-    path = trials_file(gpu.capability)
-    return [path] if path.exists() else []
+    if not (path := trials_file(gpu.capability)).exists():
+        return []
+    with Store(path) as store:
+        return store.timed_trials(op, limit)
 
 
 def layers_below(databases: Sequence[Path]) -> list[Path]:

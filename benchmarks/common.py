@@ -14,6 +14,7 @@ from torch import Tensor
 from autotune import dispatch
 from autotune.base.task import Task
 from autotune.measure import timing
+from autotune.measure.ranking import remove_drift
 from autotune.workloads.table import grouped_tasks
 from autotune.workloads.values import Dtype
 from autotune_kernels.devices import describe_gpu
@@ -21,7 +22,8 @@ from autotune_kernels.gemm.harness import GemmHarness
 from autotune_kernels.gemm.problem import GemmProblem
 
 WORKLOAD = Path(__file__).with_name("gemm.csv")
-ROUNDS, SAMPLE_US = 11, 3000
+ROUNDS = 31
+TIMER = timing.GraphTimer()
 
 
 def start() -> str:
@@ -39,6 +41,11 @@ def read_workload(path: Path) -> list[tuple[str, Task]]:
 def run_sweep(workload: Path, database: Path) -> None:
     command = sys.executable, "-m", "autotune", "sweep", workload, "--db", database
     subprocess.run(command, stdout=sys.stderr, check=True)
+
+
+def device_times(runners: Sequence[timing.Runner], calls: Sequence[timing.Inputs]) -> list[float]:
+    """Return each runner's median microseconds in interleaved graph replays, with changes of the clock divided out."""
+    return [statistics.median(samples) for samples in remove_drift(TIMER.time_interleaved(runners, calls, ROUNDS))]
 
 
 def summarize(speedups: Sequence[float]) -> str:
@@ -84,13 +91,11 @@ class ConfiguredRunner:
 class GemmBench:
     """The inputs of one GEMM problem, on which runners are checked and timed."""
 
-    timer = timing.GraphTimer()
-
     def __init__(self, problem: GemmProblem) -> None:
         self._harness = harness = GemmHarness(problem, torch.device("cuda", 0))
         self.baseline, self.dispatched = harness.baseline, dispatch_call(problem, harness.out_dtype)
         sets = timing.input_sets(harness.inputs, describe_gpu(0).l2_bytes)
-        self.inputs, self._calls = sets[0], self.timer.calls_for(self.baseline, sets)
+        self.inputs, self._calls = sets[0], TIMER.calls_for(self.baseline, sets)
         expected = harness.reference(*self.inputs)
         assert isinstance(expected, Tensor), "`dispatch_call` refuses problems with several outputs"
         self._expected = expected
@@ -108,8 +113,4 @@ class GemmBench:
         return float((runner(*self.inputs) - self._expected).norm() / self._expected.norm())
 
     def time_interleaved(self, runners: Sequence[timing.Runner]) -> list[float]:
-        """Return each runner's median device time in microseconds, from interleaved graph replays."""
-        return [
-            statistics.median(samples)
-            for samples in self.timer.time_interleaved(runners, self._calls, ROUNDS, SAMPLE_US)
-        ]
+        return device_times(runners, self._calls)

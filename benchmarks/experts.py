@@ -32,7 +32,7 @@ from autotune_kernels.grouped.reference import has_torch_kernel
 from autotune_kernels.moe.op import MOE
 from autotune_kernels.moe.problem import MoeProblem
 from autotune_kernels.moe.reference import gated
-from common import ROUNDS, SAMPLE_US, GemmBench, run_sweep, start, summarize
+from common import TIMER, device_times, run_sweep, start, summarize
 
 LAYERS = {
     "qwen3-30b-a3b": "2048,768,128,8",
@@ -126,10 +126,9 @@ def measure(task: Task, rates: Mapping[str, float], peers: bool) -> Iterator[dic
         for name, runner in runners.items():
             if not (error := float((runner(*sets[0]) - expected).norm() / expected.norm())) < 2e-2:
                 sys.exit(f"{problem}: {name} has an error of {error:.1e}")
-        GemmBench.timer.release_memory()
-        calls = GemmBench.timer.calls_for(runners["ours"], sets)
-        samples = GemmBench.timer.time_interleaved(list(runners.values()), calls, ROUNDS, SAMPLE_US)
-        us = dict(zip(runners, map(statistics.median, samples), strict=True))
+        TIMER.release_memory()
+        calls = TIMER.calls_for(runners["ours"], sets)
+        us = dict(zip(runners, device_times(list(runners.values()), calls), strict=True))
         torch_us = min(us["eager"], us.get("compiled", us["eager"]))
         traffic = statistics.fmean(map(functools.partial(least_bytes, problem), sets))
         limit_us = 1e6 * max(traffic / rates["copy"], problem.flops / rates["bf16"])

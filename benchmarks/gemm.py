@@ -5,9 +5,7 @@ interleaved. These columns are speedups, which are PyTorch's time divided by the
   kernel      our kernel (use=kernels);
   dispatched  whichever dispatch chooses (use=fastest);
   spaced      on decode rows, our kernel and PyTorch's each followed by a torch op, so that no two launches overlap;
-  invariant   with --invariant, our kernel under that setting;
-  inductor and so on   with --peers, the GEMMs in peers.py.
-A peer's `tuning_s` is the wall time of its first call, so start from empty caches.
+  invariant   with --invariant, our kernel under that setting.
 `roofline_share` is the roofline's time divided by our kernel's. An error is relative to the reference's norm.
 """
 
@@ -21,20 +19,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-import peers
 from autotune import dispatch
-from autotune.measure.timing import Runner, wall_us
+from autotune.measure.timing import Runner
 from autotune_kernels.devices import describe_gpu
 from autotune_kernels.gemm.problem import GemmProblem
 from autotune_kernels.gemm.roofline import limit_us
 from autotune_kernels.sizes import size_range_of
 from common import WORKLOAD, ConfiguredRunner, GemmBench, read_workload, start, summarize
 
-PEERS = peers.installed()
-SPEEDUPS = ("kernel", "dispatched", "spaced", "invariant", *PEERS)
+SPEEDUPS = ("kernel", "dispatched", "spaced", "invariant")
 DETAILS = ("torch_us", "kernel_us", "roofline_share", "source", "eager_route", "torch_error", "kernel_error")
 SAMPLE_EVERY = 4
-"""Peers and `invariant` are timed on every fourth row of the groups of plain linear layers."""
+"""`invariant` is timed on every fourth row of the groups of plain linear layers."""
 
 
 def sources_during(action: Callable[[], object]) -> str:
@@ -59,7 +55,7 @@ def spaced(runner: Runner) -> Runner:
     return lambda *inputs: runner(*inputs).relu_()
 
 
-def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[str, str], dict[str, float]]:
+def measure(group: str, problem: GemmProblem, invariant: bool) -> tuple[dict[str, str], dict[str, float]]:
     """Return a row's detail columns, and its speedups."""
     bench = GemmBench(problem)
     kernel = ConfiguredRunner(bench.dispatched, use="kernels", invariant=problem.invariant)
@@ -67,14 +63,10 @@ def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[st
         "kernel": kernel,
         "dispatched": ConfiguredRunner(bench.dispatched, use="fastest", invariant=problem.invariant),
     }
-    if "invariant" in extras:
+    if invariant:
         runners["invariant"] = ConfiguredRunner(bench.dispatched, use="kernels", invariant=True)
-    tuning = {}
-    for name, make in PEERS.items() if "peers" in extras else ():
-        runners[name] = make()
-        tuning[f"{name}_tuning_s"] = f"{wall_us(runners[name], bench.inputs) / 1e6:.1f}"
     sources = {
-        name: sources_during(functools.partial(bench.check, runner, every_element=name in ("kernel", "invariant")))
+        name: sources_during(functools.partial(bench.check, runner, every_element=name != "dispatched"))
         for name, runner in runners.items()
     }
     torch_us, *times_us = bench.time_interleaved([bench.baseline, *runners.values()])
@@ -91,7 +83,7 @@ def measure(group: str, problem: GemmProblem, extras: set[str]) -> tuple[dict[st
         "torch_error": f"{bench.error(bench.baseline):.2e}",
         "kernel_error": f"{bench.error(kernel):.2e}",
     }
-    return details | tuning, speedups
+    return details, speedups
 
 
 def main() -> None:
@@ -99,9 +91,6 @@ def main() -> None:
     parser.add_argument("workload", type=Path, nargs="?", default=WORKLOAD, help="a CSV workload")
     parser.add_argument("--db", type=Path)
     parser.add_argument("--group", action="append", help="only the rows of this group; may be repeated")
-    parser.add_argument(
-        "--peers", action=argparse.BooleanOptionalAction, default=True, help="also time the peers, which tune first"
-    )
     parser.add_argument("--invariant", action="store_true")
     parser.add_argument(
         "--between", type=int, metavar="N", help="time N other token counts in the workload's buckets instead"
@@ -117,20 +106,19 @@ def main() -> None:
         rows = [
             ("between", problem) for problem in other_token_counts([row[1] for row in rows], args.between, args.seed)
         ]
-    sampled = [row for row in rows if row[0] in ("decode", "batches", "prefill")][::SAMPLE_EVERY]
-    extras = {name for name in ("peers", "invariant") if getattr(args, name)}
+    linear_layers = [row for row in rows if row[0] in ("decode", "batches", "prefill")]
+    sampled = linear_layers[::SAMPLE_EVERY] if args.invariant else []
 
-    columns = "group", "problem", *DETAILS, *SPEEDUPS, *(f"{name}_tuning_s" for name in PEERS)
-    table = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
+    table = csv.DictWriter(sys.stdout, ("group", "problem", *DETAILS, *SPEEDUPS), lineterminator="\n")
     table.writeheader()
     results: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
     for group, problem in rows:
         if not args.group or group in args.group:
-            details, speedups = measure(group, problem, extras if (group, problem) in sampled else set())
+            details, speedups = measure(group, problem, (group, problem) in sampled)
             cells = {name: f"{speedup:.3f}" for name, speedup in speedups.items()}
             table.writerow({"group": group, "problem": problem, **details, **cells})
             results[group].append(speedups)
-            if extras and (group, problem) in sampled:
+            if (group, problem) in sampled:
                 results[f"{group} sample"].append(speedups)
 
     print(machine, file=sys.stderr)

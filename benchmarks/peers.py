@@ -1,13 +1,27 @@
-"""The other ways to get a tuned Triton GEMM, which `gemm.py` compares with. Each tunes at its first call."""
+"""Compare our kernels with the other ways to get a tuned Triton matmul, and print CSV and then a summary.
 
+A speedup is over PyTorch, in device time. A peer tunes at its first call for a shape, and `tuning_s` is that call's
+wall time, so start from empty caches. Helion and FlagGems are left out unless they are installed.
+"""
+
+import argparse
+import csv
 import importlib.util
+import sys
+from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from autotune import dispatch
+from autotune.measure.timing import wall_us
+from autotune_kernels.gemm.problem import Epilogue, GemmProblem
+from common import GemmBench, read_workload, start, summarize
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
 
@@ -80,7 +94,46 @@ def flag_gems() -> Matmul:
     return flag_gems.mm  # type: ignore[no-any-return]
 
 
-def installed() -> dict[str, Callable[[], Matmul]]:
-    """Return a function that makes each peer's matmul. Helion and FlagGems are left out unless they are installed."""
-    libraries = {make.__name__: make for make in (helion, flag_gems) if importlib.util.find_spec(make.__name__)}
-    return {"inductor": inductor, "triton_autotune": lambda: triton_autotune, **libraries}
+PEERS: dict[str, Callable[[], Matmul]] = {
+    "inductor": inductor,
+    "triton_autotune": lambda: triton_autotune,
+    **{make.__name__: make for make in (helion, flag_gems) if importlib.util.find_spec(make.__name__)},
+}
+
+
+def measure(problem: GemmProblem, peer: Matmul) -> tuple[float, float, float]:
+    """Return our kernel's speedup, the peer's, and the seconds for which the peer tuned."""
+    bench = GemmBench(problem)
+    tuning_s = wall_us(peer, bench.inputs) / 1e6
+    bench.check(bench.dispatched, every_element=True)
+    bench.check(peer, every_element=False)
+    torch_us, our_us, peer_us = bench.time_interleaved([bench.baseline, bench.dispatched, peer])
+    return torch_us / our_us, torch_us / peer_us, tuning_s
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", type=Path, help="a CSV workload, of which the plain matmuls are timed")
+    parser.add_argument("--db", type=Path)
+    parser.add_argument("--peer", action="append", choices=PEERS, help="time only these")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="time only every Nth row")
+    args = parser.parse_args()
+    print(start(), file=sys.stderr)
+    dispatch.configure(db=args.db, use="kernels")
+    matmuls = [task.problem for _, task in read_workload(args.workload) if isinstance(task.problem, GemmProblem)]
+    problems = [problem for problem in matmuls if problem.batch == 1 and problem.epilogue == Epilogue()]
+
+    table, speedups = csv.writer(sys.stdout, lineterminator="\n"), defaultdict(list)
+    table.writerow(["problem", "peer", "ours", "theirs", "tuning_s"])
+    for problem in problems[:: args.every]:
+        for name in args.peer or PEERS:
+            ours, theirs, tuning_s = measure(problem, PEERS[name]())
+            table.writerow([problem, name, f"{ours:.3f}", f"{theirs:.3f}", f"{tuning_s:.1f}"])
+            speedups[name].append(theirs)
+            speedups["ours"].append(ours)
+    for name, values in speedups.items():
+        print(f"{name}: {summarize(values)}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

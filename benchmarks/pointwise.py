@@ -12,7 +12,6 @@ which are eager PyTorch's time divided by the runner's:
 import argparse
 import csv
 import functools
-import statistics
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -32,7 +31,7 @@ from autotune.sweep.targets import Target
 from autotune.workloads.memory_bound import pointwise, reduction
 from autotune_kernels.devices import describe_gpu
 from autotune_kernels.reduce.problem import ReduceProblem
-from common import ROUNDS, SAMPLE_US, ConfiguredRunner, start, summarize
+from common import TIMER, ConfiguredRunner, device_times, start, summarize
 from tuning_db import Store
 
 SIDES = {"64Mi": 8192, "1Mi": 1024}
@@ -94,7 +93,7 @@ def dispatch_call(task: Task) -> timing.Runner:
     return getattr(dispatch, task.op.name)  # type: ignore[no-any-return]
 
 
-def measure(task: Task, timer: timing.GraphTimer, peers: bool) -> dict[str, Any]:
+def measure(task: Task, peers: bool) -> dict[str, Any]:
     harness = task.op.harness(task.problem, torch.device("cuda", 0))
     sets = timing.input_sets(harness.inputs, describe_gpu(0).l2_bytes)
     runners: dict[str, timing.Runner] = {
@@ -108,10 +107,8 @@ def measure(task: Task, timer: timing.GraphTimer, peers: bool) -> dict[str, Any]
     expected = Expectation(reference[0] if isinstance(reference, tuple) else reference, harness.tolerance)
     for runner in runners.values():
         expected.check(runner(*sets[0]))
-    calls = timer.calls_for(harness.baseline, sets)
-    torch_us, *times_us = map(
-        statistics.median, timer.time_interleaved([harness.baseline, *runners.values()], calls, ROUNDS, SAMPLE_US)
-    )
+    calls = TIMER.calls_for(harness.baseline, sets)
+    torch_us, *times_us = device_times([harness.baseline, *runners.values()], calls)
     speedups = (
         {name: torch_us / time_us for name, time_us in zip(runners, times_us, strict=True)}
         if harness.has_torch_op
@@ -126,12 +123,12 @@ def main() -> None:
     parser.add_argument("--group", action="append", help="only these groups of rows")
     parser.add_argument("--no-peers", action="store_true", help="leave out torch.compile")
     args = parser.parse_args()
-    machine, timer = start(), timing.GraphTimer()
+    machine = start()
     rows = [row for row in workload() if not args.group or row[1] in args.group]
     with Store(databases(args.db)[0], writable=True) as store:
         sweep([task for *_, task in rows], [Target(describe_gpu(0), 0)], store, Options())
     dispatch.configure(db=args.db)
-    rate = copy_rate(timer) / 1e6
+    rate = copy_rate(TIMER) / 1e6
 
     figures = ["kernel", "dispatched", "compiled", "copy_rate_share"]
     table = csv.DictWriter(
@@ -140,7 +137,7 @@ def main() -> None:
     table.writeheader()
     groups: defaultdict[tuple[str, str, str], list[float]] = defaultdict(list)
     for size, group, task in rows:
-        row = measure(task, timer, not args.no_peers)
+        row = measure(task, not args.no_peers)
         row["copy_rate_share"] = task.problem.traffic / row["kernel_us"] / rate  # type: ignore[attr-defined]
         for figure in row.keys() & figures:
             groups[size, group, figure].append(row[figure])

@@ -38,7 +38,7 @@ from autotune.workloads.files import read_workload
 from autotune_kernels.block_scaled.reference import suits_scaled_mm
 from autotune_kernels.devices import describe_gpu
 from autotune_kernels.dtypes import FP8
-from common import ROUNDS, SAMPLE_US, GemmBench, run_sweep, start, summarize
+from common import TIMER, device_times, run_sweep, start, summarize
 
 LAYERS = {
     **{"8b-qkv": "6144,4096", "8b-o": "4096,4096", "8b-gate-up": "28672,4096", "8b-down": "4096,14336"},
@@ -229,9 +229,8 @@ def measure(case: Case, rates: Mapping[str, float]) -> dict[str, Any]:
                 raise
             print(f"left {name} out: {failure}", file=sys.stderr)
     turns = [(turn,) for turn in range(max(len(runner.inputs) for runner in runners.values()))]
-    calls = GemmBench.timer.calls_for(case.runners["ours"], turns)
-    samples = GemmBench.timer.time_interleaved(list(runners.values()), calls, ROUNDS, SAMPLE_US)
-    us = dict(zip(runners, map(statistics.median, samples), strict=True))
+    calls = TIMER.calls_for(case.runners["ours"], turns)
+    us = dict(zip(runners, device_times(list(runners.values()), calls), strict=True))
     limit_us = 1e6 * max(amount / rates[kind] for kind, amount in case.limits.items())
     return {
         **{"kind": case.kind, "layer": case.layer, "tokens": case.tokens},

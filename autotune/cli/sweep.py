@@ -22,7 +22,7 @@ from autotune.cli.arguments import (
     Train,
 )
 from autotune.cli.console import note
-from autotune.search.options import DEFAULT_TRIALS, Options, Sampler
+from autotune.search.options import Options, Sampler
 
 _STARTED = time.monotonic()
 EXIT_SECONDS = 1.0
@@ -48,7 +48,7 @@ def sweep(
         int | None,
         Option(
             min=1,
-            help=f"Trials per bucket. Default: {DEFAULT_TRIALS} for a matmul on a GPU; no limit with --budget.",
+            help="Trials per bucket. Default: 12 to 48 on a GPU, by op; no limit with --budget.",
         ),
     ] = None,
     sampler: Annotated[Sampler, Option(help="How configs are proposed.")] = Sampler.GUIDED,

@@ -46,5 +46,5 @@ def copy_rate(timer: timing.GraphTimer) -> float:
 
 def _fastest_seconds(timer: timing.GraphTimer, runner: timing.Runner, inputs: timing.Inputs) -> float:
     runner(*inputs)
-    [samples] = timer.time_interleaved([runner], [inputs] * 2, ROUNDS, sample_us=0)
+    [samples] = timer.time_interleaved([runner], [inputs] * 2, ROUNDS)
     return min(samples) / 1e6

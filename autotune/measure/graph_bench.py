@@ -16,7 +16,8 @@ from autotune_kernels.interfaces import AnyOp, Config, Problem
 from autotune_kernels.launch import binding, scratch
 from tuning_db import Status
 
-SAMPLE_US = 1500
+HOST_SAMPLE_US = 1500
+"""A sample of the host's time has only as many calls as the GPU finishes in this time."""
 MAX_CACHED = 0.25
 """The share of the GPU's memory that may stay cached from one problem to the next. Allocating it anew takes time."""
 
@@ -65,7 +66,7 @@ class GraphBench:
             lambda *inputs: kernel(*inputs, *_as_sequence(output())),
             self._harness.baseline,
         ]
-        calls = max(1, min(30, round(SAMPLE_US / time_us)))
+        calls = max(1, min(30, round(HOST_SAMPLE_US / time_us)))
         samples, torch_samples = timing.host_us(runners, self._inputs, calls, rounds=5)
         return min(samples), min(torch_samples)  # The compilers are using the other cores.
 
@@ -88,20 +89,16 @@ class GraphBench:
         self._baseline_graph = self._baseline_graph or self._timer.capture(self._baseline, self._calls)
         graphs = self._timer.capture(runner, self._calls), self._baseline_graph
         # A graph that has been filled out with repeats is short, and can afford more samples.
-        samples, torch_samples = self._timer.replay(
-            graphs, len(self._calls), 3 if len(self._calls) > 2 else 2, sample_us=0
-        )
+        samples, torch_samples = self._timer.replay(graphs, len(self._calls), 3 if len(self._calls) > 2 else 2)
         if (key := (self.op.name, self.problem)) not in _first_baseline_us:
-            _first_baseline_us[key] = min(
-                self._timer.replay([self._baseline_graph], len(self._calls), rounds=5, sample_us=0)[0]
-            )
+            _first_baseline_us[key] = min(self._timer.replay([self._baseline_graph], len(self._calls), rounds=5)[0])
         return _first_baseline_us[key] * statistics.median(
             us / torch_us for us, torch_us in zip(samples, torch_samples, strict=True)
         )
 
     def _sample(self, runners: Sequence[timing.Runner], rounds: int) -> list[list[float]]:
         if not self._gpu.interpreted:
-            return self._timer.time_interleaved(runners, self._calls, rounds, SAMPLE_US)
+            return self._timer.time_interleaved(runners, self._calls, rounds)
         by_round = [[timing.wall_us(runner, self._inputs) for runner in runners] for _ in range(rounds)]
         return [list(samples) for samples in zip(*by_round, strict=True)]
 

@@ -35,7 +35,7 @@ def _are_times(samples: Sequence[float]) -> bool:
     return all(0 < sample < math.inf for sample in samples)
 
 
-def _remove_drift(series: Sequence[Sequence[float]]) -> Sequence[Sequence[float]]:
+def remove_drift(series: Sequence[Sequence[float]]) -> Sequence[Sequence[float]]:
     """Divide out what a whole round has in common. At its power limit, a GPU's clock swings by 10% between rounds."""
     valid = [samples for samples in series if _are_times(samples)]
     if len(valid) < 2:
@@ -62,7 +62,7 @@ class Ranking:
     ) -> Self:
         timings = [
             Timing.of(samples)
-            for samples in _remove_drift([*samples_by_config, torch_samples] if torch_samples else samples_by_config)
+            for samples in remove_drift([*samples_by_config, torch_samples] if torch_samples else samples_by_config)
         ]
         ranking = sorted(zip(configs, timings, strict=False), key=lambda entry: entry[1])
         return cls(dict(ranking), timings[-1] if torch_samples else None)

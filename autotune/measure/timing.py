@@ -44,31 +44,24 @@ class GraphTimer:
     def calls_for(self, runner: Runner, sets: Sequence[Inputs]) -> list[Inputs]:
         """Return the sets of inputs, repeated until they make a graph that is long enough."""
         runner(*sets[0])
-        [[call_us]] = self.time_interleaved([runner], sets, rounds=1, sample_us=0)
+        [[call_us]] = self.time_interleaved([runner], sets, rounds=1)
         return list(sets) * max(1, min(MAX_CALLS // len(sets), math.ceil(GRAPH_US / (call_us * len(sets)))))
 
-    def time_interleaved(
-        self, runners: Sequence[Runner], calls: Sequence[Inputs], rounds: int, sample_us: float
-    ) -> list[list[float]]:
+    def time_interleaved(self, runners: Sequence[Runner], calls: Sequence[Inputs], rounds: int) -> list[list[float]]:
         """Sample the microseconds per call of each runner in turn, so that clocks and heat affect all alike.
 
         Each runner must have run once already: nothing may be set up during capture.
         """
-        return self.replay([self.capture(runner, calls) for runner in runners], len(calls), rounds, sample_us)
+        return self.replay([self.capture(runner, calls) for runner in runners], len(calls), rounds)
 
-    def replay(
-        self, graphs: Sequence[torch.cuda.CUDAGraph], calls: int, rounds: int, sample_us: float
-    ) -> list[list[float]]:
+    def replay(self, graphs: Sequence[torch.cuda.CUDAGraph], calls: int, rounds: int) -> list[list[float]]:
         """Sample the microseconds per call of captured graphs in turn. Every graph holds `calls` calls."""
-        replays = [max(1, round(sample_us / elapsed_us(_sample(graph, 1)))) if sample_us else 1 for graph in graphs]
         events: list[list[Any]] = [[] for _ in graphs]
         for round_, offset in itertools.product(range(rounds), range(len(graphs))):
             # The order is reversed in odd rounds: a kernel that draws more power slows the one that follows it.
             index = (round_ + (-offset if round_ % 2 else offset)) % len(graphs)
-            events[index].append(_sample(graphs[index], replays[index]))
-        return [
-            [elapsed_us(pair) / (count * calls) for pair in pairs] for pairs, count in zip(events, replays, strict=True)
-        ]
+            events[index].append(_sample(graphs[index]))
+        return [[elapsed_us(pair) / calls for pair in pairs] for pairs in events]
 
     def capture(self, runner: Runner, calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -80,12 +73,11 @@ class GraphTimer:
         return graph
 
 
-def _sample(graph: torch.cuda.CUDAGraph, replays: int) -> tuple[Any, Any]:
+def _sample(graph: torch.cuda.CUDAGraph) -> tuple[Any, Any]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # Keeps the device busy while the host queues the timed replays.
+    graph.replay()  # Keeps the device busy while the host queues the timed replay.
     start.record()
-    for _ in range(replays):
-        graph.replay()
+    graph.replay()
     end.record()
     return start, end
 

@@ -13,7 +13,6 @@ from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
-from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
 from autotune.search.space import Floats, Space
@@ -83,11 +82,11 @@ class GuidedSampler(BaseSampler):
         sigma *= max(1, np.sqrt(np.mean((errors / sigma[tried])[timed] ** 2))) if timed.any() else 1
         errors = np.minimum(errors, 4 * sigma[tried])
 
-        def fit(rows: Any, values: Floats) -> Any:
-            process = GaussianProcessRegressor(self._kernel, alpha=(NOISE / sigma[rows]) ** 2, optimizer=None)
-            return process.fit(self._points[rows], values)
-
-        mean = fit(tried[done], errors[done]).predict(self._points) if done.any() else 0
+        # This is the process's posterior. scikit-learn's regressor would spend most of its time on checks.
+        covariance = self._kernel(self._points, self._points[tried])
+        among_tried = covariance[tried] + np.diag((NOISE / sigma[tried]) ** 2)
+        mean = covariance[:, done] @ np.linalg.solve(among_tried[np.ix_(done, done)], errors[done])
         # The variance does not depend on the values, so running trials count too, and a batch spreads out.
-        _, deviation = fit(tried, np.zeros(len(tried))).predict(self._points, return_std=True)
+        explained = (covariance * np.linalg.solve(among_tried, covariance.T).T).sum(axis=1)
+        deviation = np.sqrt(np.maximum(self._kernel.diag(self._points) - explained, 0))
         return np.asarray(prior.log_time + mean - OPTIMISM * sigma * deviation)

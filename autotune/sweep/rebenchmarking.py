@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from autotune.measure.graph_bench import SAMPLE_US
 from autotune.measure.ranking import FINALISTS, INTERPRETER_ROUNDS, ROUNDS, Ranking, RebenchmarkResult
 from autotune.measure.timing import GRAPH_US
 from autotune.measure.trial_result import TrialResult
@@ -29,8 +28,8 @@ def expected_seconds(time_us: float, gpu: Gpu) -> float:
     """Return a generous estimate of how long a rebenchmark takes, for a budget to set aside."""
     if gpu.interpreted:
         return 1.5 * FINALISTS * (1 + INTERPRETER_ROUNDS) * time_us / 1e6
-    samples = (FINALISTS + 2) * (ROUNDS + 1) + 2 * BASELINE_ROUNDS + 2 * PROBES * (PROBE_ROUNDS + 1)
-    return 0.2 + samples * max(SAMPLE_US + GRAPH_US, 4 * time_us) / 1e6
+    samples = (FINALISTS + 2) * ROUNDS + 2 * BASELINE_ROUNDS + 2 * PROBES * PROBE_ROUNDS
+    return 0.2 + samples * 2 * (GRAPH_US + 2 * time_us) / 1e6  # A sample replays its graph twice.
 
 
 async def rebenchmark(worker: Worker, op: AnyOp, problem: Problem, configs: Sequence[Config]) -> RebenchmarkResult:

@@ -20,3 +20,8 @@ def test_ragged_tiles_in_every_layout(config, layout):
 def test_an_odd_number_of_rows_and_columns_with_an_epilogue():
     epilogue = Epilogue(bias=True, activation="gelu", residual=True)
     assert_solves(problem(33, 67, 4, "fp32", "NT", epilogue=epilogue), SMALL)
+
+
+@needs_gpu
+def test_the_gradient_of_an_activation():
+    assert_solves(problem(132, 200, 68, "fp32", epilogue=Epilogue(activation="gelu", activation_grad=True)), SMALL)

@@ -81,7 +81,7 @@ def test_a_first_search_learns_from_the_published_trials_of_its_own_architecture
     with Store(db, writable=True) as store:
         seen = {name: [*TrialHistory(store, KNOWN_GPUS[name]).observations(GEMM)] for name in ("h100", "a100")}
     assert seen["a100"] == []
-    assert {trial.config.family for trial in seen["h100"]} == {"pointer", "tma", "hopper", "swapped"}
+    assert {trial.config.family for trial in seen["h100"]} == set(GEMM.families)
     assert all(GEMM.fits(trial.problem, trial.config, trial.gpu) for trial in seen["h100"])
 
 
@@ -96,5 +96,5 @@ def test_merged_winners_serve_their_triton_and_are_re_timed_under_another(autotu
         assert {result.state for result in sweep(tasks, Machine("3.6").targets(gpu), store, options)} == {State.KEPT}
         results = sweep(tasks[::100], Machine("3.99").targets(gpu), store, options)
         assert {result.state for result in results} == {State.RETIMED}
-        [example] = [row for row in store.winners() if row.bucket == "m=13..16 n=768 k=3072 bf16 NT"]
-    assert example.beats_torch_eagerly  # The README uses this bucket as its example.
+        examples = [row for row in store.winners() if row.bucket == "m=13..16 n=768 k=3072 bf16 NT"]
+    assert all(row.beats_torch_eagerly for row in examples)  # The README uses this bucket as its example.

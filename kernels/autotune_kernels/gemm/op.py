@@ -51,7 +51,7 @@ class Gemm(Op[GemmProblem, GemmConfig]):
         return None
 
     def default_trials(self, problem: GemmProblem, gpu: Gpu) -> int | None:
-        """The trials that ship in the package are of the problems that `swapped` takes, so their search starts well."""
+        """Most trials that ship in the package are of problems that `swapped` takes, so their search starts well."""
         return 12 if swapped_space.accepts(problem, gpu) else None
 
     def plot_point(self, problem: GemmProblem) -> PlotPoint:

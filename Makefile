@@ -49,5 +49,5 @@ wheel: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
-	cd $(VENV)/lib/*/site-packages && echo 'import gc; gc.set_threshold(100_000)' > fewer_collections.pth
+	cd $(VENV)/lib/*/site-packages && echo 'import gc; gc.set_threshold(2_000_000)' > fewer_collections.pth
 	touch $@

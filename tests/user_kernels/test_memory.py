@@ -43,7 +43,7 @@ def through_table(table, other, COUNT: tl.constexpr):
 
 @triton.jit
 def through_integer(address, other, COUNT: tl.constexpr):
-    add_one(tl.cast(address, other.dtype), COUNT)
+    add_one(tl.cast(address.to(tl.int64), other.dtype), COUNT)  # An address on the CPU may fit in 32 bits.
 
 
 def table_of(tensor):
@@ -156,17 +156,18 @@ def test_no_tensor_outlives_its_launch(key, fill):
 
 def test_the_first_search_of_a_process_keeps_no_tensor_alive(db):
     program = f"""if True:
-        import sys, weakref
+        import gc, sys, weakref
         sys.path.insert(0, {str(ROOT / "tests")!r})
-        import autotune
+        from autotune import tunable
         from support.tunables import double, assert_doubles, randn
 
         def step():
             x = randn(32)
-            kernel = autotune.tunable(space={{"BLOCK": [32], "FAULT": range(3, 36)}}, do_bench=lambda *a, **k: 1.0)
+            kernel = tunable(space={{"BLOCK": [32], "FAULT": range(3, 36)}}, do_bench=lambda *a, **k: 1.0)
             assert_doubles(kernel(double), 32, x=x)
             return weakref.ref(x)
 
+        gc.disable()
         print(step()())
     """
     result = python("-c", program, AUTOTUNE_DB=str(db))

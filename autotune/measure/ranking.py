@@ -8,10 +8,15 @@ from typing import NamedTuple, Self
 
 from autotune_kernels.interfaces import Config
 
-FINALISTS = 4
+FINALISTS, TRIALS_PER_FINALIST = 4, 50
 ROUNDS, INTERPRETER_ROUNDS = 7, 3
 TIE = 0.05
 """Two times that differ by less than their noise are a tie if the noise is within this share, and undecided if not."""
+
+
+def finalist_count(trials: int) -> int:
+    """A long search has more finalists, because about one trial in a hundred is timed far too fast by chance."""
+    return max(FINALISTS, trials // TRIALS_PER_FINALIST)
 
 
 class Timing(NamedTuple):

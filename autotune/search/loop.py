@@ -12,7 +12,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, Self, TypeVar, cast
 
-from autotune.measure.ranking import FINALISTS
+from autotune.measure.ranking import finalist_count
 from autotune.measure.trial_result import TrialResult
 from autotune.search.libraries import import_libraries
 from autotune.search.options import DEFAULT_TRIALS, Options, Sampler
@@ -145,7 +145,7 @@ class TuningLoop(Generic[C]):
         ranked = sorted(times, key=times.__getitem__)
         family_best = {config.family: config for config in reversed(ranked) if times[config] < CLOSE * times[ranked[0]]}
         extra = {*family_best.values(), self.incumbent}
-        return [config for rank, config in enumerate(ranked) if rank < FINALISTS or config in extra]
+        return [config for rank, config in enumerate(ranked) if rank < finalist_count(len(times)) or config in extra]
 
     def failure(self) -> TrialResult | None:
         """Return the result that best explains why no config worked, or None if one did or none was tried.

@@ -93,7 +93,8 @@ class Job:
 
     @property
     def rebenchmark_seconds(self) -> float:
-        return self._rebenchmark_seconds or rebenchmarking.expected_seconds(self.time_us, self._gpu)
+        trials = len(self.loop.results)
+        return self._rebenchmark_seconds or rebenchmarking.expected_seconds(self.time_us, trials, self._gpu)
 
     async def run_trials(self, count: int, seconds_left: Callable[[], float] | None = None) -> None:
         """Run a batch of trials. Those that are not compiled in time, or get no time, stay queued."""

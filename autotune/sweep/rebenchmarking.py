@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from autotune.measure.ranking import FINALISTS, INTERPRETER_ROUNDS, ROUNDS, Ranking, RebenchmarkResult
+from autotune.measure.ranking import INTERPRETER_ROUNDS, ROUNDS, Ranking, RebenchmarkResult, finalist_count
 from autotune.measure.timing import GRAPH_US
 from autotune.measure.trial_result import TrialResult
 from autotune.sweep.child import ChildError
@@ -24,11 +24,11 @@ class DisqualifiedError(Exception):
         self.config, self.result = config, result
 
 
-def expected_seconds(time_us: float, gpu: Gpu) -> float:
+def expected_seconds(time_us: float, trials: int, gpu: Gpu) -> float:
     """Return a generous estimate of how long a rebenchmark takes, for a budget to set aside."""
     if gpu.interpreted:
-        return 1.5 * FINALISTS * (1 + INTERPRETER_ROUNDS) * time_us / 1e6
-    samples = (FINALISTS + 2) * ROUNDS + 2 * BASELINE_ROUNDS + 2 * PROBES * PROBE_ROUNDS
+        return 1.5 * finalist_count(trials) * (1 + INTERPRETER_ROUNDS) * time_us / 1e6
+    samples = (finalist_count(trials) + 2) * ROUNDS + 2 * BASELINE_ROUNDS + 2 * PROBES * PROBE_ROUNDS
     return 0.2 + samples * 2 * (GRAPH_US + 2 * time_us) / 1e6  # A sample replays its graph twice.
 
 

@@ -71,6 +71,15 @@ def test_finalists_include_the_incumbent_and_a_close_family():
     assert loop.finalists() == [*pointers[:4], pointers[6], close]
 
 
+@pytest.mark.parametrize(("trials", "finalists"), [(12, 4), (249, 4), (250, 5), (1000, 20)])
+def test_a_long_search_has_more_finalists_so_that_lucky_trials_cannot_take_every_place(trials, finalists):
+    configs = [replace(SMALL, group_m=index) for index in range(trials)]
+    loop = loop_over(configs)
+    for index, config in enumerate(configs):
+        loop.tell(config, TrialResult(Status.OK, 10 + index))
+    assert loop.finalists() == configs[:finalists]
+
+
 def test_a_wrong_result_explains_a_failure_better_than_a_compile_error():
     loop, too_large = loop_over(SPACE[:3]), TrialResult(Status.COMPILE_ERROR, reason="out of shared memory")
     failures = [loop.failure()]

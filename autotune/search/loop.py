@@ -144,8 +144,8 @@ class TuningLoop(Generic[C]):
         times = self.times
         ranked = sorted(times, key=times.__getitem__)
         family_best = {config.family: config for config in reversed(ranked) if times[config] < CLOSE * times[ranked[0]]}
-        extra = {*family_best.values(), self.incumbent}
-        return [config for rank, config in enumerate(ranked) if rank < finalist_count(len(times)) or config in extra]
+        chosen = {*ranked[: finalist_count(len(ranked))], *family_best.values(), self.incumbent}
+        return [config for config in ranked if config in chosen]
 
     def failure(self) -> TrialResult | None:
         """Return the result that best explains why no config worked, or None if one did or none was tried.

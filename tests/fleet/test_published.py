@@ -104,4 +104,4 @@ def test_merged_winners_serve_their_triton_and_are_re_timed_under_another(autotu
         results = sweep(tasks[::100], Machine("3.99").targets(gpu), store, options)
         assert {result.state for result in results} == {State.RETIMED}
         examples = [row for row in store.winners() if row.bucket == "m=13..16 n=768 k=3072 bf16 NT"]
-    assert all(row.beats_torch_eagerly for row in examples)  # The README uses this bucket as its example.
+    assert {row.beats_torch_eagerly for row in examples} == {True}  # The README uses this bucket as its example.

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from autotune.search.surrogate import MAX_ROWS
+from autotune.search.history import MAX_HISTORY
 from autotune.winners import layers, published
 from autotune_kernels.gemm.op import GEMM
 from tuning_db import Export, Store, merge_into
@@ -22,7 +22,7 @@ def publish_winners() -> None:
 
 def publish_trials(database: Path) -> None:
     with Store(database) as source:
-        trials = source.timed_trials(GEMM.name, MAX_ROWS)[::-1]
+        trials = source.timed_trials(GEMM.name, MAX_HISTORY)[::-1]
     for capability in {trial.gpu.capability for trial in trials}:
         with Store.in_memory(path := published.trials_file(capability)) as store:
             merge_into(store, (), (trial for trial in trials if trial.gpu.capability == capability), {})

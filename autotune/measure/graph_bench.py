@@ -46,10 +46,14 @@ class GraphBench:
             runner = self._check(kernel)
         except WrongResultError as error:
             return TrialResult(Status.WRONG, reason=str(error))
-        time_us = timing.wall_us(runner, self._inputs) if self._gpu.interpreted else self._time_against_baseline(runner)
+        if self._gpu.interpreted:
+            time_us, torch_us = timing.wall_us(runner, self._inputs), None
+        else:
+            time_us, torch_us = self._time_against_baseline(runner)
         if not 0 < time_us < math.inf:
             return TrialResult(Status.CRASHED, reason=f"its time came out as {time_us}")
-        return TrialResult(Status.OK, time_us)
+        speedup = torch_us / time_us if torch_us and self._harness.has_torch_op else None
+        return TrialResult(Status.OK, time_us, speedup=speedup)
 
     def time_interleaved(self, configs: Sequence[Config], rounds: int) -> tuple[list[list[float]], list[float] | None]:
         """Return each config's samples, and PyTorch's if it is an alternative. Raise if an output is wrong."""
@@ -81,8 +85,8 @@ class GraphBench:
             expected.check(output)
         return lambda *inputs: kernel(*inputs, *self._outputs)
 
-    def _time_against_baseline(self, runner: timing.Runner) -> float:
-        """Return the runner's time, scaled to the GPU's clock at the problem's first trial.
+    def _time_against_baseline(self, runner: timing.Runner) -> tuple[float, float]:
+        """Return the runner's time and PyTorch's, both scaled to the GPU's clock at the problem's first trial.
 
         Near the power limit, the clock differs by 10% between trials. PyTorch is timed with every trial to show it.
         """
@@ -92,9 +96,8 @@ class GraphBench:
         samples, torch_samples = self._timer.replay(graphs, len(self._calls), 3 if len(self._calls) > 2 else 2)
         if (key := (self.op.name, self.problem)) not in _first_baseline_us:
             _first_baseline_us[key] = min(self._timer.replay([self._baseline_graph], len(self._calls), rounds=5)[0])
-        return _first_baseline_us[key] * statistics.median(
-            us / torch_us for us, torch_us in zip(samples, torch_samples, strict=True)
-        )
+        ratio = statistics.median(us / torch_us for us, torch_us in zip(samples, torch_samples, strict=True))
+        return ratio * _first_baseline_us[key], _first_baseline_us[key]
 
     def _sample(self, runners: Sequence[timing.Runner], rounds: int) -> list[list[float]]:
         if not self._gpu.interpreted:

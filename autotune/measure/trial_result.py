@@ -27,6 +27,8 @@ class TrialResult(NamedTuple):
     status: Status
     time_us: float | None = None
     reason: str | None = None
+    speedup: float | None = None
+    """The config's speedup over PyTorch, if a call could run that instead. It is not stored."""
 
     @property
     def inconclusive(self) -> bool:

@@ -88,7 +88,8 @@ class TrialHistory:
                     yield Observation(gpu, op.problem(trial.problem), config, trial.time_us)
 
     def add_trial(self, op: AnySearchable, problem: Problem, config: Config, result: TrialResult) -> None:
-        self._store.add_trials([Trial(**self._row_fields(op, problem, config), **result._asdict())])
+        fields = self._row_fields(op, problem, config)
+        self._store.add_trials([Trial(**fields, status=result.status, time_us=result.time_us, reason=result.reason)])
 
     def save_winner(
         self, op: AnySearchable, problem: Problem, result: RebenchmarkResult, torch: str, calls: int = 1

@@ -30,6 +30,8 @@ BATCH = 4
 """The number of configs that a sweep asks for at a time. They compile together, and the sampler learns in between."""
 PERSISTENCE = 3
 """While no config has worked, a search continues for up to this many times its usual number of trials."""
+LOSING = 0.97
+"""A default search that is shorter than most goes on, up to their length, while no config has reached this speedup."""
 RANDOM_START = 15
 """The number of configs drawn at random before a user's kernel is searched, since it has no cost model."""
 CLOSE = 1.1
@@ -104,7 +106,7 @@ class TuningLoop(Generic[C]):
 
     @property
     def remaining(self) -> int:
-        """The number of trials without a result yet, running ones included. It can grow while every config fails."""
+        """The number of trials without a result yet, running ones included. It grows while all fail or lose."""
         if self._configs is None:
             return BATCH
         pending = len(self._running) + len(self._untried_first_configs())
@@ -113,6 +115,8 @@ class TuningLoop(Generic[C]):
         max_trials = self._max_trials
         if len(self.results) >= max_trials and not self.times:
             max_trials = min(len(self.results) + 1, PERSISTENCE * max_trials)
+        elif len(self.results) >= max_trials and self._options.trials is None and self._is_losing():
+            max_trials = min(len(self.results) + BATCH, DEFAULT_TRIALS)
         return max(pending, min(max_trials, len(self._configs)) - len(self.results))
 
     def ask(self, count: int = 1) -> list[C]:
@@ -163,6 +167,9 @@ class TuningLoop(Generic[C]):
         self._max_trials = trials + (self.incumbent is not None)
         self._seeds = self._seeds[: max(1, (self._max_trials - 1) // 4)]
         self.first_configs = self._listed[:trials] or self._seeds
+
+    def _is_losing(self) -> bool:
+        return max((result.speedup for result in self.results.values() if result.speedup), default=1) < LOSING
 
     def _untried_first_configs(self) -> list[C]:
         return [config for config in self.first_configs if config not in self.results and config not in self._running]

@@ -6,7 +6,8 @@ import pytest
 
 from autotune.measure.trial_result import TrialResult
 from autotune.search.loop import PERSISTENCE, RANDOM_START, TuningLoop
-from autotune.search.options import DEFAULT_TRIALS
+from autotune.search.options import DEFAULT_TRIALS, Options, Sampler
+from autotune.search.surrogate import Surrogate
 from autotune_kernels.gemm.op import GEMM
 from autotune_kernels.gpu import KNOWN_GPUS
 from support import SMALL, problem
@@ -42,6 +43,26 @@ def test_a_large_space_is_sampled_and_searched_and_for_longer_while_nothing_work
     tried = finish(loop, result)
     assert tried[:RANDOM_START] == loop.first_configs != SPACE[:RANDOM_START]
     assert len(tried) == len(set(tried)) == trials
+
+
+@pytest.mark.parametrize(
+    ("trials", "speedups", "expected"),
+    [
+        (None, [0.9] * 99, DEFAULT_TRIALS),
+        (None, [0.9] * 17 + [1.1] + [0.9] * 99, 20),
+        (None, [0.98] + [0.9] * 99, 12),
+        (None, [None] * 99, 12),
+        (12, [0.9] * 99, 12),
+    ],
+    ids=["always behind", "catches up", "level", "no PyTorch op", "the user's limit"],
+)
+def test_a_short_default_search_goes_on_while_it_is_behind_pytorch(trials, speedups, expected):
+    options = Options(Sampler.RANDOM, trials)
+    loop = TuningLoop(PROBLEM, H100, lambda: SPACE, lambda: Surrogate(GEMM), options, default_trials=12)
+    while loop.remaining:
+        for config in loop.ask(4):
+            loop.tell(config, WORKS._replace(speedup=speedups[len(loop.results)]))
+    assert len(loop.results) == expected
 
 
 def test_a_result_can_be_told_unasked_and_overturned_in_mid_search():

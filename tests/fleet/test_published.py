@@ -39,10 +39,11 @@ def test_the_package_has_the_reports_winners_and_all_are_current():
         assert {published.winners_file(row.triton).name for row in layers.read_winners([path])} == {path.name}
 
 
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
 @pytest.mark.parametrize("triton", ["3.6", "3.9"])
-def test_the_package_has_the_whole_default_workload_for_the_h200(triton):
+def test_the_package_has_the_whole_default_workload(gpu, triton):
     rows = layers.read_winners([SHIPPED / published.winners_file(triton).name])
-    shipped = {(row.op, row.bucket) for row in rows if row.gpu.name == "h200"}
+    shipped = {(row.op, row.bucket) for row in rows if row.gpu.name == KNOWN_GPUS[gpu].name}
     assert {(task.op.name, task.problem.bucket) for task in presets.default_workload()} - shipped == set()
 
 

@@ -197,7 +197,7 @@ class TuningSession:
     def _make_trial(self, config: UserConfig, result: TrialResult) -> Trial:
         return Trial(
             GpuRecord(*astuple(self.gpu)), self.op.name, self.problem.bucket, self.problem.fields, FAMILY, config.knobs,
-            self.op.fingerprints[FAMILY], TRITON, None, *result,
+            self.op.fingerprints[FAMILY], TRITON, None, result.status, result.time_us, result.reason,
         )  # fmt: skip
 
 

@@ -88,15 +88,14 @@ class TrialHistory:
                     yield Observation(gpu, op.problem(trial.problem), config, trial.time_us)
 
     def add_trial(self, op: AnySearchable, problem: Problem, config: Config, result: TrialResult) -> None:
-        fields = self._row_fields(op, problem, config)
-        self._store.add_trials([Trial(**fields, status=result.status, time_us=result.time_us, reason=result.reason)])
+        self._store.add_trials([make_trial(op, problem, config, result, self._gpu, self._triton, self._sweep_id)])
 
     def save_winner(
         self, op: AnySearchable, problem: Problem, result: RebenchmarkResult, torch: str, calls: int = 1
     ) -> Winner:
         ranking, baseline = result.final, result.final.torch
         winner = Winner(
-            **self._row_fields(op, problem, ranking.config),
+            **_row_fields(op, problem, ranking.config, self._gpu, self._triton, self._sweep_id),
             time_us=ranking.best.time_us,
             spread=ranking.best.spread,
             host_us=result.host_us,
@@ -139,15 +138,31 @@ class TrialHistory:
         below = [replace(winner, sweep_id=None) for store in self._below for winner in store.winners_of(*bucket)]
         return [winner for winner in (*self._store.winners_of(*bucket), *below) if belongs_to(winner, op)]
 
-    def _row_fields(self, op: AnySearchable, problem: Problem, config: Config) -> dict[str, Any]:
-        return {
-            "gpu": self._gpu_record,
-            "op": op.name,
-            "bucket": problem.bucket,
-            "problem": problem.fields,
-            "family": config.family,
-            "config": config.knobs,
-            "fingerprint": op.fingerprints[config.family],
-            "triton": self._triton,
-            "sweep_id": self._sweep_id,
-        }
+
+def make_trial(
+    op: AnySearchable,
+    problem: Problem,
+    config: Config,
+    result: TrialResult,
+    gpu: Gpu,
+    triton: str = TRITON,
+    sweep_id: int | None = None,
+) -> Trial:
+    fields = _row_fields(op, problem, config, gpu, triton, sweep_id)
+    return Trial(**fields, status=result.status, time_us=result.time_us, reason=result.reason)
+
+
+def _row_fields(
+    op: AnySearchable, problem: Problem, config: Config, gpu: Gpu, triton: str, sweep_id: int | None
+) -> dict[str, Any]:
+    return {
+        "gpu": GpuRecord(*astuple(gpu)),
+        "op": op.name,
+        "bucket": problem.bucket,
+        "problem": problem.fields,
+        "family": config.family,
+        "config": config.knobs,
+        "fingerprint": op.fingerprints[config.family],
+        "triton": triton,
+        "sweep_id": sweep_id,
+    }

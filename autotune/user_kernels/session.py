@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ import triton
 from autotune.measure.ranking import Ranking, RebenchmarkResult
 from autotune.measure.timing import wall_us
 from autotune.measure.trial_result import TrialResult
-from autotune.search.history import TrialHistory
+from autotune.search.history import TrialHistory, make_trial
 from autotune.search.libraries import import_libraries
 from autotune.search.loop import TuningLoop
 from autotune.user_kernels import crash_log
@@ -27,16 +27,15 @@ from autotune.user_kernels.footprint import Footprint
 from autotune.user_kernels.isolation import isolate, take_turn
 from autotune.user_kernels.kernel import TunedKernel
 from autotune.user_kernels.launcher import Launch
-from autotune.user_kernels.problem import FAMILY, UserConfig, UserKernel, UserProblem
+from autotune.user_kernels.problem import UserConfig, UserKernel, UserProblem
 from autotune.user_kernels.recorded.locating import UnreplayableError, locate
 from autotune.user_kernels.recorded.signature import Signature
 from autotune.user_kernels.storing import winner_problem, with_runners_up
 from autotune.user_kernels.tuner import InProcessTuner
 from autotune.winners.catalog import Catalog
-from autotune.winners.validity import TRITON
 from autotune_kernels.gpu import Gpu
 from autotune_kernels.launch.interpreter import interpreting
-from tuning_db import DatabaseError, GpuRecord, Status, Store, Trial, Winner
+from tuning_db import DatabaseError, Status, Store, Winner
 
 T = TypeVar("T")
 
@@ -176,7 +175,7 @@ class TuningSession:
         return winner if winner and self.op.config(winner.family, winner.config) in candidates else None
 
     def _add_trials(self, store: Store, results: Mapping[UserConfig, TrialResult]) -> None:
-        store.add_trials(self._make_trial(config, result) for config, result in results.items())
+        store.add_trials(make_trial(self.op, self.problem, *trial, self.gpu) for trial in results.items())
 
     def _use_store(self, action: Callable[[Store], T]) -> T:
         """Run an action on the database, or on an empty one in memory if the database cannot be written."""
@@ -192,13 +191,7 @@ class TuningSession:
 
     def _watch(self, config: UserConfig) -> AbstractContextManager[None]:
         result = TrialResult(Status.CRASHED, reason="it killed the process with a fatal signal")
-        return crash_log.running(self._make_trial(config, result))
-
-    def _make_trial(self, config: UserConfig, result: TrialResult) -> Trial:
-        return Trial(
-            GpuRecord(*astuple(self.gpu)), self.op.name, self.problem.bucket, self.problem.fields, FAMILY, config.knobs,
-            self.op.fingerprints[FAMILY], TRITON, None, result.status, result.time_us, result.reason,
-        )  # fmt: skip
+        return crash_log.running(make_trial(self.op, self.problem, config, result, self.gpu))
 
 
 def _bench_interpreted(do_bench: Any, launch: Callable[[], Any], quantiles: Sequence[float]) -> Any:
